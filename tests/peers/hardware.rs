@@ -62,6 +62,30 @@ cuda_test!(
     2,
     "",
     "clear",
+    fn slices_of_sources_that_come_and_go_arrive_within_one_gpu() {
+        let (engine, a, _) = setup_with(Engine::builder().route(Route::CudaPeer));
+        let (other, len) = (engine.open(&selectors()[0]).unwrap(), 4 * MIB);
+        let (y, mut model) = (other.alloc(len).unwrap(), vec![0; len]);
+        for round in 0..40 {
+            // Each source is likely to get the address of the last.
+            let data = noise(round as u64, len);
+            let x = a.upload(&data).unwrap();
+            for step in 0..22 {
+                let size = (1 << (step * 7 % 22)) + round % 3;
+                let [from, to] = [16, round].map(|stride| step * stride * 1001 % (len - size));
+                let ends = [x.slice(from..from + size), y.slice(to..to + size)].map(Result::unwrap);
+                engine.copy(&ends[0], &ends[1]).unwrap();
+                model[to..to + size].copy_from_slice(&data[from..from + size]);
+            }
+            assert_holds(&y, &model);
+        }
+    }
+);
+
+cuda_test!(
+    2,
+    "",
+    "clear",
     fn shared_and_plain_buffers_copy_in_every_mix_beside_other_work_on_them() {
         let (engine, a, b) = setup_with(Engine::builder().route(Route::CudaPeer));
         let (data, len) = (noise(1, 150 * MIB), 140 * MIB + 3);

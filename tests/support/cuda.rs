@@ -21,13 +21,19 @@ pub fn with_stand_in<'a>(command: &'a mut Command, settings: &str) -> &'a mut Co
     command.env("LD_LIBRARY_PATH", folder).env("TEST_CUDA", settings)
 }
 
-pub fn cuda_count(name: &str) -> i64 {
+fn ask_stand_in(function: &str, name: &str) -> i64 {
     let name = CString::new(name).unwrap();
     unsafe {
-        culib().get::<unsafe extern "C" fn(*const c_char) -> i64>("cuda_count").unwrap()(
-            name.as_ptr(),
-        )
+        culib().get::<unsafe extern "C" fn(*const c_char) -> i64>(function).unwrap()(name.as_ptr())
     }
+}
+
+pub fn cuda_count(name: &str) -> i64 {
+    ask_stand_in("cuda_count", name)
+}
+
+pub fn cuda_refuse(function: &str) {
+    ask_stand_in("cuda_refuse", function);
 }
 
 pub fn ok(code: CUresult) {

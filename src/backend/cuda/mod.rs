@@ -13,6 +13,7 @@ macro_rules! cu {
 }
 
 mod context;
+mod graph;
 mod pointer;
 mod shared;
 mod stream;
@@ -59,32 +60,43 @@ fn ordinal(gpu: &DeviceInfo) -> i32 {
     gpu.cuda_ordinal.map_or(-1, u32::cast_signed)
 }
 
+/// The first with every function that we call. Calling one that is missing would panic.
+const OLDEST_DRIVER: i32 = 11040;
+
+fn version_text(version: i32) -> String {
+    format!("CUDA {}.{}", version / 1000, version % 1000 / 10)
+}
+
 /// The GPUs that CUDA knows; none if it is not installed.
 pub fn enumerate() -> Vec<DeviceInfo> {
     // SAFETY: it only tries to load the library. Without one, any other call would panic.
     if !unsafe { sys::is_culib_present() } {
         return Vec::new();
     }
-    let (asking, mut count) = (&DeviceInfo::named("CUDA", DeviceKind::Gpu), 0);
+    let (asking, mut count, mut version) = (&DeviceInfo::named("CUDA", DeviceKind::Gpu), 0, 0);
+    if cu!(asking, cuDriverGetVersion(&raw mut version)).is_ok() && version < OLDEST_DRIVER {
+        let [found, needed] = [version, OLDEST_DRIVER].map(version_text);
+        log::warn!("carrying on without CUDA: the driver is for {found}, and {needed} is needed");
+        return Vec::new();
+    }
     if let Err(error) =
         cu!(asking, cuInit(0)).and_then(|()| cu!(asking, cuDeviceGetCount(&raw mut count)))
     {
         log::debug!("carrying on without CUDA: {error}");
     }
-    let described = (0..count).map(|ordinal| describe_gpu(asking, ordinal));
+    let described = (0..count).map(|ordinal| describe_gpu(asking, ordinal, version));
     described
         .filter_map(|gpu| gpu.inspect_err(|error| log::warn!("leaving out a GPU: {error}")).ok())
         .collect()
 }
 
-fn describe_gpu(asking: &DeviceInfo, ordinal: i32) -> Result<DeviceInfo> {
+fn describe_gpu(asking: &DeviceInfo, ordinal: i32, version: i32) -> Result<DeviceInfo> {
     let (mut name, mut address): ([c_char; 256], [c_char; 32]) = ([0; 256], [0; 32]);
-    let (mut uuid, mut memory, mut version) = (sys::CUuuid { bytes: [0; 16] }, 0, 0);
+    let (mut uuid, mut memory) = (sys::CUuuid { bytes: [0; 16] }, 0);
     cu!(asking, cuDeviceGetName(name.as_mut_ptr(), 255, ordinal))?;
     cu!(asking, cuDeviceGetPCIBusId(address.as_mut_ptr(), 31, ordinal))?;
     cu!(asking, cuDeviceGetUuid_v2(&raw mut uuid, ordinal))?;
     cu!(asking, cuDeviceTotalMem_v2(&raw mut memory, ordinal))?;
-    cu!(asking, cuDriverGetVersion(&raw mut version))?;
     let text = |text: &[c_char]| {
         CStr::from_bytes_until_nul(bytemuck::cast_slice(text))
             .unwrap_or_default()
@@ -95,7 +107,7 @@ fn describe_gpu(asking: &DeviceInfo, ordinal: i32) -> Result<DeviceInfo> {
         vendor: "NVIDIA Corporation".into(),
         vendor_id: 0x10de,
         platform: "CUDA only".into(),
-        driver: format!("CUDA {}.{}", version / 1000, version % 1000 / 10),
+        driver: version_text(version),
         memory: memory as u64,
         max_allocation: memory as u64,
         uuid: format_uuid(bytemuck::cast_slice(&uuid.bytes)),

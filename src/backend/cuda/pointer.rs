@@ -7,6 +7,7 @@ use std::sync::Arc;
 use cudarc::driver::sys::CUpointer_attribute::*;
 use cudarc::driver::sys::{CUcontext, CUmemorytype};
 
+use super::graph::Graphs;
 use super::{AppStream, Context, ordinal, warn};
 use crate::backend::list::devices;
 use crate::error::{Error, Result};
@@ -43,6 +44,8 @@ pub struct Range<'a> {
     pub(super) address: u64,
     pub(super) len: usize,
     pub(super) managed: bool,
+    /// Those of its allocation, if that is a shared one.
+    pub(super) graphs: Option<&'a Graphs>,
 }
 
 impl Memory {
@@ -71,6 +74,7 @@ impl Memory {
             address: self.address + offset as u64,
             len,
             managed: self.managed,
+            graphs: None,
         }
     }
 }

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use cudarc::driver::sys::*;
 
+use super::graph::Graphs;
 use super::{Context, Range, ordinal, warn};
 use crate::backend::info::DeviceInfo;
 use crate::backend::opencl::{self, Lane, Mem, Ownership};
@@ -22,6 +23,7 @@ pub struct Shared {
     mapped: bool,
     /// The GPUs that may use it.
     granted: Mutex<Vec<i32>>,
+    graphs: Graphs,
 }
 
 /// Both sides. It rests acquired by OpenCL.
@@ -83,7 +85,8 @@ impl Shared {
 
     pub fn part(&self, offset: usize, len: usize) -> Range<'_> {
         assert!(offset <= self.len && len <= self.len - offset, "copy outside its memory");
-        Range { context: &self.context, address: self.address + offset as u64, len, managed: false }
+        let (address, graphs) = (self.address + offset as u64, Some(&self.graphs));
+        Range { context: &self.context, address, len, managed: false, graphs }
     }
 }
 
@@ -116,9 +119,9 @@ impl<'a> Physical<'a> {
 
     /// All `len` bytes of it, open to the context's own GPU.
     fn map(&self, cuda: &Arc<Context>, len: usize) -> Result<Shared> {
-        let (gpu, context, granted) = (cuda.gpu, cuda.clone(), Mutex::default());
+        let (gpu, context, (granted, graphs)) = (cuda.gpu, cuda.clone(), Default::default());
         let mut shared =
-            Shared { context, ownership: None, address: 0, len, mapped: false, granted };
+            Shared { context, ownership: None, address: 0, len, mapped: false, granted, graphs };
         cuda.handle.within(|| {
             cu!(gpu, cuMemAddressReserve(&raw mut shared.address, len, 0, 0, 0))?;
             cu!(gpu, cuMemMap(shared.address, len, 0, self.0, 0))
@@ -169,6 +172,7 @@ impl Imported {
 impl Drop for Shared {
     fn drop(&mut self) {
         self.ownership = None;
+        self.graphs.clear();
         let gpu = self.context.gpu;
         warn(self.context.handle.within(|| {
             if self.mapped {

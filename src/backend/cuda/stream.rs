@@ -7,6 +7,7 @@ use std::sync::Arc;
 use cudarc::driver::sys::{self, CUevent, CUevent_flags, CUresult, CUstream, CUstream_flags};
 
 use super::context::Handle;
+use super::graph::Graphs;
 use super::{Context, Range, check, ordinal, warn};
 use crate::backend::info::DeviceInfo;
 use crate::backend::span::Span;
@@ -99,7 +100,9 @@ impl Context {
         assert_eq!(src.len, dst.len);
         let (from, to) = (self.handle.raw(), dst.context.handle.raw());
         self.enqueue(stream, Step::Copy, &[src, dst], |stream| match from == to {
-            true => cu!(self.gpu, cuMemcpyDtoDAsync_v2(dst.address, src.address, src.len, stream)),
+            true => Graphs::launch(src, dst, stream).unwrap_or_else(|| {
+                cu!(self.gpu, cuMemcpyDtoDAsync_v2(dst.address, src.address, src.len, stream))
+            }),
             false => cu!(
                 self.gpu,
                 cuMemcpyPeerAsync(dst.address, to, src.address, from, src.len, stream)

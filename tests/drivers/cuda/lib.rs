@@ -7,6 +7,7 @@
 //! | Setting | Effect |
 //! |---|---|
 //! | `gpus=N` | N GPUs, in the reverse of the test layer's order |
+//! | `old` | the driver is for CUDA 11.2 |
 //! | `closed:A>B` | no peer access |
 //! | `drops:A>B` | peer copies report success and write nothing |
 //! | `blind:A>B` | memory that B imports from A's process shows only zeros |
@@ -26,7 +27,11 @@ macro_rules! driver {
         #[unsafe(no_mangle)]
         pub extern "C" fn $name($($arg: $type),*) -> u32 {
             let $state = &mut *$crate::STATE.lock().unwrap();
-            assert!($state.started || stringify!($name) == "cuInit", "cuInit comes first");
+            assert!($state.started || $crate::NEED_NO_START.contains(&stringify!($name)), "cuInit comes first");
+            if $state.refused == stringify!($name) {
+                $state.count("fired");
+                return 2;
+            }
             *$state.counts.entry(stringify!($name)).or_default() += 1;
             #[allow(unused_unsafe)]
             let () = unsafe { $body };
@@ -36,6 +41,7 @@ macro_rules! driver {
 }
 
 mod contexts;
+mod graphs;
 mod memory;
 mod streams;
 
@@ -43,12 +49,17 @@ use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char};
 use std::sync::{LazyLock, Mutex};
 
+const NEED_NO_START: [&str; 2] = ["cuInit", "cuDriverGetVersion"];
+
 #[derive(Default)]
 pub struct State {
     started: bool,
+    /// The function that fails, and does nothing.
+    refused: String,
     last_handle: usize,
     counts: BTreeMap<&'static str, i64>,
     contexts: contexts::Contexts,
+    graphs: graphs::Graphs,
     memory: memory::Memory,
     streams: streams::Streams,
 }
@@ -98,7 +109,7 @@ driver! {
         }
         state.started = true;
     }
-    fn cuDriverGetVersion(_state, version: *mut i32) { *version = 12000 }
+    fn cuDriverGetVersion(_state, version: *mut i32) { *version = if is_set("old") { 11020 } else { 12000 } }
     fn cuDeviceGetCount(_state, count: *mut i32) { *count = gpus() }
     fn cuDeviceGetName(_state, name: *mut c_char, _room: i32, _gpu: i32) { put_text(name, "Stand-in GPU") }
     fn cuDeviceTotalMem_v2(_state, bytes: *mut usize, _gpu: i32) { *bytes = 1 << 32 }
@@ -120,7 +131,19 @@ pub extern "C" fn cuGetErrorName(_code: u32, name: *mut *const c_char) -> u32 {
 pub unsafe extern "C" fn cuda_count(name: *const c_char) -> i64 {
     let state = STATE.lock().unwrap();
     match unsafe { CStr::from_ptr(name) }.to_str().unwrap() {
-        "live" => (state.contexts.live() + state.memory.live() + state.streams.live()) as i64,
+        "live" => {
+            (state.contexts.live()
+                + state.memory.live()
+                + state.streams.live()
+                + state.graphs.live()) as i64
+        }
         name => state.counts.get(name).copied().unwrap_or(0),
     }
+}
+
+/// Makes the function of this name fail from now on, and no other.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cuda_refuse(name: *const c_char) -> i64 {
+    STATE.lock().unwrap().refused = unsafe { CStr::from_ptr(name) }.to_str().unwrap().into();
+    0
 }

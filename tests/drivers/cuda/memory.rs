@@ -26,6 +26,8 @@ pub enum Kind {
 pub struct Allocation {
     pub kind: Kind,
     pub context: usize,
+    /// Unlike its address, never used again.
+    pub serial: usize,
     len: usize,
     bytes: usize,
 }
@@ -89,11 +91,14 @@ impl Memory {
 
 impl State {
     fn allocate(&mut self, kind: Kind, len: usize) -> usize {
-        let (address, context) = (map(len, libc::PROT_NONE, -1), self.contexts.current());
-        self.memory
-            .allocations
-            .insert(address, Allocation { kind, context, len, bytes: map(len, OPEN, -1) });
+        let address = map(len, libc::PROT_NONE, -1);
+        self.record(address, kind, len, map(len, OPEN, -1));
         address
+    }
+
+    fn record(&mut self, address: usize, kind: Kind, len: usize, bytes: usize) {
+        let (context, serial) = (self.contexts.current(), self.handle());
+        self.memory.allocations.insert(address, Allocation { kind, context, serial, len, bytes });
     }
 
     fn remove(&mut self, address: usize) -> Allocation {
@@ -114,8 +119,7 @@ driver! {
         if state.memory.find(start).is_some() {
             return 712;
         }
-        let context = state.contexts.current();
-        state.memory.allocations.insert(start, Allocation { kind: Kind::Host, context, len, bytes: start });
+        state.record(start, Kind::Host, len, start);
     }
     fn cuMemHostUnregister(state, start: usize) { assert!(state.remove(start).kind == Kind::Host) }
 
@@ -153,8 +157,8 @@ driver! {
     }
     fn cuMemMap(state, address: usize, len: usize, _offset: usize, physical: usize, _flags: u64) {
         assert!(state.memory.reserved.contains(&address));
-        let (bytes, context) = (map(len + TRAILER, OPEN, state.memory.physical[&physical]), state.contexts.current());
-        state.memory.allocations.insert(address, Allocation { kind: Kind::Shared(BTreeSet::new()), context, len, bytes });
+        let bytes = map(len + TRAILER, OPEN, state.memory.physical[&physical]);
+        state.record(address, Kind::Shared(BTreeSet::new()), len, bytes);
     }
     fn cuMemUnmap(state, address: usize, len: usize) { unmap(state.remove(address).bytes, len + TRAILER) }
     fn cuMemSetAccess(state, address: usize, _len: usize, access: *const CUmemAccessDesc, _count: usize) {

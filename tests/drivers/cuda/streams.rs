@@ -66,7 +66,7 @@ impl State {
         (handle, stream)
     }
 
-    fn enqueue(
+    pub fn enqueue(
         &mut self,
         stream: usize,
         ends: [(usize, bool); 2],
