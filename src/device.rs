@@ -137,7 +137,8 @@ impl Device {
         }
         #[cfg(feature = "cuda")]
         if !matches!(placement, Placement::Plain)
-            && let Some(imported) = self.engine.0.peers.share(&self.context, bytes)
+            && let Some(imported) =
+                self.engine.0.peers.share(&self.context, bytes, self.engine.0.forced)
         {
             return Ok((imported.mem, Some(Backing::Shared(imported.shared))));
         }

@@ -35,6 +35,12 @@ pub struct Quirks {
     pub rectangles_work: bool,
     /// The event of an ended command is known to keep no buffer alive.
     pub events_let_go: bool,
+    /// The bytes of host memory that it loses at each acquire or release of an imported buffer.
+    #[cfg_attr(
+        not(feature = "cuda"),
+        expect(dead_code, reason = "only CUDA's memory is imported")
+    )]
+    pub hand_over_leak: usize,
 }
 
 impl Quirks {
@@ -49,6 +55,7 @@ impl Quirks {
         barriers_tested: false,
         rectangles_work: true,
         events_let_go: false,
+        hand_over_leak: 0,
     };
 
     pub fn of(platform: &str, kind: DeviceKind) -> &'static Self {
@@ -65,12 +72,14 @@ type Row = (&'static str, Option<DeviceKind>, Quirks);
 const CL_MEM_FORCE_HOST_MEMORY_INTEL: u64 = 1 << 20;
 
 static TABLE: &[Row] = &[
+    // In driver 580, releasing the queue, the buffer and the context brings none of the leak back.
     (
         "NVIDIA CUDA",
         None,
         Quirks {
             pin_scope: PinScope::Platform,
             events_let_go: true,
+            hand_over_leak: 32,
             concurrent_ranges: true,
             finish_waits: true,
             barriers_tested: true,

@@ -1,15 +1,32 @@
 //! What an engine must get from CUDA before a peer copy: shared buffers, and access per direction.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Once};
 
 use rustc_hash::FxHashSet;
 
 use crate::backend::cuda::{Imported, Shared};
-use crate::backend::opencl::Context;
+use crate::backend::opencl::{Context, Ownership};
 use crate::error::Error;
+use crate::plan::route::MOST_LEAKED;
 use crate::route::Means;
 use crate::storage::Storage;
 use crate::sync::lock;
+
+/// What hand-overs have leaked, with one warning when that has ended the peer route.
+pub fn leaked() -> usize {
+    static WARNED: Once = Once::new();
+    let leaked = Ownership::leaked();
+    if leaked >= MOST_LEAKED {
+        WARNED.call_once(|| {
+            log::warn!(
+                "NVIDIA's driver has leaked {} MiB of host memory in peer copies. From now on they \
+                 go staged, unless cuda-peer is forced",
+                leaked >> 20
+            );
+        });
+    }
+    leaked
+}
 
 pub struct Access {
     means: Arc<Means>,

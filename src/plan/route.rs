@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::cost::Tuning;
 use crate::error::{Error, Result};
+use crate::units::MIB;
 
 /// A way of moving bytes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -131,12 +132,23 @@ pub struct Peer {
     pub refusal: Option<&'static str>,
     /// What its probe suggests for this copy: its own seconds, and those of `staged`.
     pub measured: Option<[f64; 2]>,
+    /// What the driver has leaked so far, if this copy would add to it.
+    pub leaked: usize,
 }
 
+/// Past this, only a forced route adds to a driver's leak.
+pub const MOST_LEAKED: usize = 1024 * MIB;
+
 impl Ends {
-    fn measured_slower(&self, route: Route) -> bool {
-        let measured = self.peer.filter(|peer| peer.route == route).and_then(|peer| peer.measured);
-        measured.is_some_and(|[own, staged]| own > staged)
+    /// Why a route that applies is taken only when it is forced.
+    fn objection(&self, route: Route, bytes: usize) -> Option<&'static str> {
+        let peer = self.peer.filter(|peer| peer.route == route)?;
+        if peer.measured.is_some_and(|[own, staged]| own > staged) {
+            return Some("its probe measured slower than staged");
+        }
+        // Every copy leaks the same, so the short ones, which gain least, give way first.
+        (peer.leaked >= bytes.max(1).saturating_mul(1024).min(MOST_LEAKED))
+            .then_some("the driver leaks at each use, and has lost all that this size is worth")
     }
 }
 
@@ -163,7 +175,7 @@ pub fn choose(ends: &Ends, bytes: usize, tuning: &Tuning, forced: Option<Route>)
     }
     let usable = Route::BETWEEN_DEVICES
         .iter()
-        .filter(|&&route| route.obstacle(ends).is_none() && !ends.measured_slower(route));
+        .filter(|&&route| route.obstacle(ends).is_none() && ends.objection(route, bytes).is_none());
     let costs = usable.map(|&route| (route, tuning.seconds(route, ends, bytes)));
     Ok(costs.min_by(|a, b| a.1.total_cmp(&b.1)).map_or(Route::Staged, |(route, _)| route))
 }
@@ -182,10 +194,9 @@ pub fn explain(
             (true, true) => "it was forced",
             (true, false) => "it is the cheapest that applies",
             (false, true) => "another route was forced",
-            (false, false) if ends.measured_slower(route) => {
-                "its probe measured slower than staged"
+            (false, false) => {
+                ends.objection(route, bytes).unwrap_or("another route is cheaper at this size")
             }
-            (false, false) => "another route is cheaper at this size",
         });
         Candidate { route, estimate: obstacle.is_none().then(seconds), chosen, reason }
     };
@@ -196,7 +207,7 @@ pub fn explain(
 mod tests {
     use super::*;
     use crate::plan::cost::Curve;
-    use crate::units::{KIB, MIB};
+    use crate::units::KIB;
 
     const GPU: End = End::DISCRETE;
     const CPU: End = End::SHARED;
@@ -229,9 +240,14 @@ mod tests {
     }
 
     #[test]
-    fn a_peer_route_wins_unless_it_is_refused_or_measured_slower() {
-        let untried =
-            Peer { route: Route::CudaPeer, windows: false, refusal: None, measured: None };
+    fn a_peer_route_wins_unless_it_is_refused_or_measured_slower_or_has_leaked_too_much() {
+        let untried = Peer {
+            route: Route::CudaPeer,
+            windows: false,
+            refusal: None,
+            measured: None,
+            leaked: 0,
+        };
         let table = [
             (untried, 4 * KIB, Route::CudaPeer),
             (Peer { windows: true, ..untried }, 4 * KIB, Route::Staged),
@@ -239,6 +255,10 @@ mod tests {
             (Peer { refusal: Some("no"), ..untried }, MIB, Route::Staged),
             (Peer { measured: Some([2.0, 1.0]), ..untried }, MIB, Route::Staged),
             (Peer { measured: Some([1.0, 2.0]), ..untried }, MIB, Route::CudaPeer),
+            (Peer { leaked: 4 * MIB - 1, ..untried }, 4 * KIB, Route::CudaPeer),
+            (Peer { leaked: 4 * MIB, ..untried }, 4 * KIB, Route::Staged),
+            (Peer { leaked: MOST_LEAKED - 1, ..untried }, MIB, Route::CudaPeer),
+            (Peer { leaked: MOST_LEAKED, ..untried }, usize::MAX, Route::Staged),
         ];
         for (peer, bytes, route) in table {
             let ends = Ends { peer: Some(peer), ..apart(GPU, GPU) };

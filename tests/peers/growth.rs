@@ -8,20 +8,24 @@ use crate::support::*;
 /// A quarter of the least that `malloc` hands out.
 const TOLERATED: f64 = 8.0;
 
+/// What NVIDIA's driver loses in a peer copy's four hand-overs: 32 bytes each, or a little more
+/// where `malloc` fills a hole.
+const HAND_OVERS: f64 = 4.0 * 36.0;
+
 /// The bytes that the library and the drivers hold from `malloc`, modulo 4 GiB.
 fn heap() -> i32 {
     let info = unsafe { libc::mallinfo() };
     info.uordblks.wrapping_add(info.hblkhd)
 }
 
-/// Bytes per round. A cache that fills leaves some stretch of rounds calm, and a leak does not.
-/// Each stretch is longer than all before it, so that a list that doubles does so in each.
-fn growth(work: &dyn Fn()) -> f64 {
+/// Bytes per round, less a `known` leak. A cache that fills leaves some stretch of rounds calm, and
+/// a leak does not. Each is longer than all before it, so that a list that doubles does so in each.
+fn growth(work: &dyn Fn(), known: f64) -> f64 {
     let mut least = f64::INFINITY;
     for rounds in [1000, 2000, 4000, 8000] {
         let before = heap();
         (0..rounds).for_each(|_| work());
-        least = least.min(f64::from(heap().wrapping_sub(before)) / f64::from(rounds));
+        least = least.min(f64::from(heap().wrapping_sub(before)) / f64::from(rounds) - known);
         if least < TOLERATED {
             break;
         }
@@ -37,11 +41,14 @@ cuda_test!(
     2,
     "",
     "clear",
-    fn no_kind_of_work_grows_the_heap() {
+    fn no_kind_of_work_grows_the_heap_but_for_a_forced_routes_hand_overs() {
         let leak = || std::mem::forget(std::hint::black_box(Box::new(0u8)));
-        assert!(growth(&leak) > TOLERATED, "the measure sees the least leak");
+        assert!(growth(&leak, 0.0) > TOLERATED, "the measure sees the least leak");
         let list = std::cell::RefCell::new(Vec::new());
-        assert!(growth(&|| list.borrow_mut().push(0u128)) > TOLERATED, "and a list that grows");
+        assert!(
+            growth(&|| list.borrow_mut().push(0u128), 0.0) > TOLERATED,
+            "and a list that grows"
+        );
 
         let (engine, a, b) = setup_with(Engine::builder().route(Route::Staged));
         let (peer, c, d) = setup_with(Engine::builder().route(Route::CudaPeer));
@@ -60,18 +67,21 @@ cuda_test!(
             batch.prepare().unwrap().submit().unwrap().wait().unwrap();
         };
         let on_a_thread = || std::thread::scope(|scope| _ = scope.spawn(|| copy(&peer, &w, &z)));
-        let kinds: [(&str, &dyn Fn()); 9] = [
-            ("a short upload", &|| _ = x.write(&data).unwrap()),
-            ("a short download", &|| _ = x.to_vec().unwrap()),
-            ("a staged copy", &|| copy(&engine, &x, &y)),
-            ("a peer copy", &|| copy(&peer, &w, &z)),
-            ("a peer copy through a window", &|| copy(&peer, &w, &plain)),
-            ("a peer copy on a new thread", &on_a_thread),
-            ("a copy to a new buffer", &|| copy(&engine, &x, &b.alloc(KIB).unwrap())),
-            ("a rectangle", &rectangle),
-            ("a batch", &batch),
+        let (free, e, f) = setup();
+        let [u, v] = [&e, &f].map(|gpu| gpu.alloc::<u8>(2 * MIB).unwrap().slice(..64).unwrap());
+        let kinds: [(&str, f64, &dyn Fn()); 10] = [
+            ("a short upload", 0.0, &|| _ = x.write(&data).unwrap()),
+            ("a short download", 0.0, &|| _ = x.to_vec().unwrap()),
+            ("a staged copy", 0.0, &|| copy(&engine, &x, &y)),
+            ("a peer copy", HAND_OVERS, &|| copy(&peer, &w, &z)),
+            ("a peer copy through a window", HAND_OVERS, &|| copy(&peer, &w, &plain)),
+            ("a peer copy on a new thread", HAND_OVERS, &on_a_thread),
+            ("a short copy with no route forced", 0.0, &|| copy(&free, &u, &v)),
+            ("a copy to a new buffer", 0.0, &|| copy(&engine, &x, &b.alloc(KIB).unwrap())),
+            ("a rectangle", 0.0, &rectangle),
+            ("a batch", 0.0, &batch),
         ];
-        let found = kinds.map(|(kind, work)| (kind, growth(work)));
+        let found = kinds.map(|(kind, known, work)| (kind, growth(work, known)));
         assert!(found.iter().all(|&(_, bytes)| bytes < TOLERATED), "bytes per round: {found:.1?}");
     }
 );

@@ -1,7 +1,7 @@
 //! Whose turn it is at a buffer that was imported from another API.
 
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use cl3::memory::CL_MEM_REFERENCE_COUNT;
 
@@ -9,6 +9,8 @@ use super::call::{Handle, Kind, command_failed};
 use super::extensions::HandOver;
 use super::{Context, Mem, Queue, Raw};
 use crate::error::Result;
+
+static LEAKED: AtomicUsize = AtomicUsize::new(0);
 
 /// Keeps an imported buffer until OpenCL has handed it back. If one is destroyed while acquired,
 /// NVIDIA's `clReleaseContext` never returns.
@@ -36,6 +38,11 @@ impl Ownership {
         }
     }
 
+    /// The bytes that this process has lost to hand-overs, going by the quirk table.
+    pub fn leaked() -> usize {
+        LEAKED.load(Relaxed)
+    }
+
     /// Takes the memory for OpenCL or, with `acquire` false, hands it to its exporter, unless that
     /// is so already. The queue must be idle, and no other thread may be passing this buffer. It
     /// blocks for about 1 µs, which `clFinish` or a flush would double.
@@ -44,6 +51,7 @@ impl Ownership {
             return Ok(());
         }
         let event = self.hand_over.enqueue(queue, self.mem.raw(), acquire)?;
+        LEAKED.fetch_add(self.mem.device.quirks.hand_over_leak, Relaxed);
         let waited = event.wait();
         if waited.is_err() {
             queue.mark_failed();

@@ -1,5 +1,6 @@
 //! Times several methods against each other: interleaved, warmed up, and verified.
 
+use std::collections::HashMap;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
@@ -66,12 +67,11 @@ pub fn measure_each_afresh(methods: &[Method<'_>]) -> Result<Vec<Timing>> {
 }
 
 fn measure_in_turns(methods: &[Method<'_>], most_runs: usize) -> Result<Vec<Timing>> {
-    let mut timings = Vec::new();
     for method in methods {
         (method.prepare)(Pattern::fresh())?;
-        let route = (method.run)().context(method.name)?;
-        timings.push(Timing { method: method.name, route, samples: Vec::new(), verified: true });
+        (method.run)().context(method.name)?;
     }
+    let mut records = vec![(HashMap::<_, Vec<_>>::new(), true); methods.len()];
     let began = Instant::now();
     for round in 0.. {
         if ENOUGH
@@ -80,21 +80,51 @@ fn measure_in_turns(methods: &[Method<'_>], most_runs: usize) -> Result<Vec<Timi
         {
             break;
         }
-        for (method, timing) in methods.iter().zip(&mut timings) {
+        for (method, (by_route, verified)) in methods.iter().zip(&mut records) {
             let pattern = Pattern::fresh();
             (method.prepare)(pattern)?;
             let mut spent = 0.0;
             for _ in 0..most_runs {
-                let sample = seconds(&method.run).context(method.name)?;
-                timing.samples.push(sample);
+                let mut route = None;
+                let sample =
+                    seconds(|| (method.run)().map(|taken| route = taken)).context(method.name)?;
+                by_route.entry(route).or_default().push(sample);
                 spent += sample;
                 if spent > TURN {
                     break;
                 }
             }
-            timing.verified &= (method.verify)(pattern)?;
+            *verified &= (method.verify)(pattern)?;
         }
     }
-    timings.iter_mut().for_each(|timing| timing.samples.sort_by(f64::total_cmp));
-    Ok(timings)
+    // The planner may change its mind half-way. A figure is for one route: the one taken most.
+    let timings = methods.iter().zip(records).map(|(method, (by_route, verified))| {
+        let (route, mut samples) =
+            by_route.into_iter().max_by_key(|(_, samples)| samples.len()).unwrap_or_default();
+        samples.sort_by(f64::total_cmp);
+        Timing { method: method.name, route, samples, verified }
+    });
+    Ok(timings.collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    #[test]
+    fn a_method_that_changes_route_is_reported_for_the_one_taken_most() {
+        let runs = Cell::new(0);
+        let run = || {
+            let first = runs.replace(runs.get() + 1) < 2;
+            Ok(Some(if first { Route::CudaPeer } else { Route::Staged }))
+        };
+        let (prepare, verify) = (Box::new(|_| Ok(())), Box::new(|_| Ok(true)));
+        let timings = measure(&[Method { name: "", prepare, run: Box::new(run), verify }]).unwrap();
+        assert_eq!(
+            (timings[0].route, timings[0].samples.len()),
+            (Some(Route::Staged), runs.get() - 2)
+        );
+    }
 }
