@@ -30,8 +30,15 @@ const MOST_SEGMENTS: usize = 64;
 
 #[derive(Default)]
 pub struct Order {
+    /// The only unfinished work. It goes into the ledgers when other work comes, if any does.
+    lone: Option<Lone>,
     ledgers: FxHashMap<u64, Ledger>,
     graph: Graph,
+}
+
+struct Lone {
+    touches: SmallVec<[Touch; 2]>,
+    exact: bool,
 }
 
 #[derive(Default)]
@@ -84,6 +91,23 @@ impl Order {
         exact: bool,
     ) -> (Ticket, bool) {
         let touches = touches.filter(|touch| !touch.bytes.is_empty());
+        if let Some(Lone { touches, exact }) = self.lone.take() {
+            // It gets the ticket that it was promised.
+            self.graph.last -= 1;
+            self.enter(touches.iter().cloned(), exact);
+        } else if self.graph.nodes.is_empty() {
+            self.lone = Some(Lone { touches: touches.collect(), exact });
+            self.graph.last += 1;
+            return (self.graph.last, true);
+        }
+        self.enter(touches, exact)
+    }
+
+    fn enter(
+        &mut self,
+        touches: impl Iterator<Item = Touch> + Clone,
+        exact: bool,
+    ) -> (Ticket, bool) {
         // All blockers are found before anything is recorded, so that no join waits for the
         // very work that waits for it.
         let mut blockers = Vec::new();
@@ -112,6 +136,9 @@ impl Order {
     /// Removes work that was free to start, and returns the work that is free because of it.
     pub fn finish(&mut self, ticket: Ticket) -> SmallVec<[Ticket; 2]> {
         let mut freed = SmallVec::new();
+        if ticket == self.graph.last && self.lone.take().is_some() {
+            return freed;
+        }
         let mut finished: SmallVec<[Ticket; 2]> = [ticket].into_iter().collect();
         while let Some(node) = finished.pop().and_then(|done| self.graph.nodes.remove(&done)) {
             for follower in node.followers {
@@ -139,7 +166,10 @@ impl Order {
 
     /// Whether any unfinished work touches this buffer.
     pub fn is_in_use(&self, root: u64) -> bool {
-        self.ledgers.contains_key(&root)
+        match &self.lone {
+            Some(lone) => lone.touches.iter().any(|touch| touch.root == root),
+            None => self.ledgers.contains_key(&root),
+        }
     }
 }
 
@@ -303,6 +333,11 @@ mod tests {
             for (i, (_, touches, free)) in live.iter().enumerate().filter(|(_, w)| exact || w.2) {
                 let blocked = live[..i].iter().any(|earlier| conflict(&earlier.1, touches));
                 assert_eq!(*free, !blocked);
+            }
+            for root in 0..2 {
+                let mut touches = live.iter().flat_map(|work| &work.1);
+                let used = touches.any(|touch| touch.root == root && !touch.bytes.is_empty());
+                assert_eq!(order.is_in_use(root), used);
             }
         }
         assert!(live.is_empty() && order.ledgers.is_empty() && order.graph.nodes.is_empty());

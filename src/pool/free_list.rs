@@ -33,16 +33,16 @@ impl FreeList {
         Some(start..start + len)
     }
 
-    pub fn give(&mut self, mut range: Range<usize>) {
-        let mut at = self.free.partition_point(|free| free.start < range.start);
-        if self.free.get(at).is_some_and(|next| next.start == range.end) {
-            range.end = self.free.remove(at).end;
+    pub fn give(&mut self, range: Range<usize>) {
+        let at = self.free.partition_point(|free| free.start < range.start);
+        let meets_earlier = at > 0 && self.free[at - 1].end == range.start;
+        let meets_later = self.free.get(at).is_some_and(|later| later.start == range.end);
+        match (meets_earlier, meets_later) {
+            (true, true) => self.free[at - 1].end = self.free.remove(at).end,
+            (true, false) => self.free[at - 1].end = range.end,
+            (false, true) => self.free[at].start = range.start,
+            (false, false) => self.free.insert(at, range),
         }
-        if at > 0 && self.free[at - 1].end == range.start {
-            at -= 1;
-            range.start = self.free.remove(at).start;
-        }
-        self.free.insert(at, range);
     }
 }
 

@@ -44,6 +44,15 @@ struct State {
     line: VecDeque<u64>,
 }
 
+impl State {
+    /// The first that has room, and needs no more pinning for these users.
+    fn ready_slab(&self, len: usize, users: &[User]) -> Option<usize> {
+        let reaches = || users.iter().map(|user| user.reach);
+        let len = len.next_multiple_of(PAGE);
+        self.slabs.iter().position(|slab| slab.free.has_room(len) && slab.block.knows(reaches()))
+    }
+}
+
 struct Slab {
     block: Arc<Block>,
     free: FreeList,
@@ -70,6 +79,33 @@ impl Pool {
     pub fn usage(&self) -> (usize, usize) {
         let state = lock(&self.state);
         (state.size, state.lent)
+    }
+
+    /// A slot with no wait, if nobody is in the line and a slab that is ready has room.
+    pub fn take<'a>(
+        &'a self,
+        len: usize,
+        users: &[User],
+        account: &'a Account,
+    ) -> Option<Slot<'a>> {
+        let mut state = lock(&self.state);
+        let slab = state.line.is_empty().then(|| state.ready_slab(len, users))??;
+        self.lend(&mut state, slab, len, account)
+    }
+
+    fn lend<'a>(
+        &'a self,
+        state: &mut State,
+        slab: usize,
+        len: usize,
+        account: &'a Account,
+    ) -> Option<Slot<'a>> {
+        assert!(0 < len && len <= self.longest_slot());
+        let Slab { block, free } = &mut state.slabs[slab];
+        let range = free.take(len.next_multiple_of(PAGE))?;
+        state.lent += range.len();
+        account.lent.fetch_add(range.len(), Relaxed);
+        Some(Slot { pool: self, account, block: block.clone(), range, len })
     }
 
     /// Joins the line for a slot.
@@ -143,10 +179,8 @@ impl<'a> Request<'a> {
         let find = |test: &dyn Fn(&Slab) -> bool| {
             state.slabs.iter().position(|slab| slab.free.has_room(len) && test(slab))
         };
-        let known =
-            |slab: &Slab| self.users.iter().all(|u| slab.block.pinned_for(u.reach).is_some());
         let room = self.pool.limit(&state).saturating_sub(state.size).min(SLAB);
-        if let Some(slab) = find(&known) {
+        if let Some(slab) = state.ready_slab(len, self.users) {
             Ok(self.lend(&mut state, slab))
         } else if let Some(idle) = find(&|slab| slab.free.is_idle()) {
             let slab = state.slabs.remove(idle);
@@ -195,12 +229,7 @@ impl<'a> Request<'a> {
     }
 
     fn lend(&self, state: &mut State, slab: usize) -> Option<Slot<'a>> {
-        let Slab { block, free } = &mut state.slabs[slab];
-        let range = free.take(self.len.next_multiple_of(PAGE))?;
-        state.lent += range.len();
-        self.account.lent.fetch_add(range.len(), Relaxed);
-        let (pool, account, block) = (self.pool, self.account, block.clone());
-        Some(Slot { pool, account, block, range, len: self.len })
+        self.pool.lend(state, slab, self.len, self.account)
     }
 }
 
@@ -262,10 +291,12 @@ mod tests {
         assert!(first.poll().unwrap().is_none());
         assert_eq!(pool.usage(), (2 * PAGE, 2 * PAGE));
         drop(held);
-        assert!(second.poll().unwrap().is_none());
+        assert!(second.poll().unwrap().is_none() && pool.take(1, &[], &account).is_none());
         assert!(first.poll().unwrap().is_some());
         drop(first);
         assert!(second.poll().unwrap().is_some());
+        drop(second);
+        assert!(pool.take(1, &[], &account).is_some());
     }
 
     #[test]

@@ -4,8 +4,14 @@ use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll};
 
+use smallvec::SmallVec;
+
 use super::Task;
 use crate::error::{Error, Result};
+use crate::sync::pinned;
+
+/// What the iterator gave, boxed as it was.
+type Chunk<F> = Pin<Box<Option<F>>>;
 
 /// Runs `chunks` in order, at most `depth` at once. After an error it begins no more, lets those
 /// in flight end, and returns the error that came first.
@@ -21,21 +27,22 @@ where
     if chunks.size_hint() == (1, Some(1)) {
         return chunks.next().expect("there is one").await;
     }
-    let mut next = chunks.next().map(Box::pin);
-    let mut flying: Vec<Pin<Box<F>>> = Vec::new();
-    let mut outcome = Ok(());
+    let mut flying: SmallVec<[Chunk<F>; 4]> = SmallVec::new();
+    let (mut outcome, mut more) = (Ok(()), true);
     poll_fn(|context| {
-        flying.retain_mut(|chunk| advance(task, chunk, context, &mut outcome));
+        flying.retain(|chunk| advance(task, chunk, context, &mut outcome));
         // A bounded number, so that chunks which end at once cannot hog the polling thread.
-        for _ in flying.len()..depth {
-            let Some(mut chunk) = next.take_if(|_| outcome.is_ok()) else { break };
+        for _ in flying.len()..depth.max(1) {
+            let next = (more && outcome.is_ok()).then(|| pinned(|| chunks.next()));
+            let Some(mut chunk) = next.filter(|chunk| chunk.is_some()) else {
+                more = false;
+                break;
+            };
             outcome = task.go_on();
             if outcome.is_ok() && advance(task, &mut chunk, context, &mut outcome) {
                 flying.push(chunk);
             }
-            next = chunks.next().map(Box::pin);
         }
-        let more = outcome.is_ok() && next.is_some();
         if more || !flying.is_empty() { Poll::Pending } else { Poll::Ready(()) }
     })
     .await;
@@ -45,11 +52,12 @@ where
 /// Polls a chunk, and says whether it is still in flight.
 fn advance(
     task: &Task,
-    chunk: &mut Pin<Box<impl Future<Output = Result<()>>>>,
+    chunk: &mut Chunk<impl Future<Output = Result<()>>>,
     context: &mut Context<'_>,
     outcome: &mut Result<()>,
 ) -> bool {
-    let Poll::Ready(ended) = chunk.as_mut().poll(context) else { return true };
+    let Some(chunk) = chunk.as_mut().as_pin_mut() else { return false };
+    let Poll::Ready(ended) = chunk.poll(context) else { return true };
     task.step();
     if ended.is_err() {
         task.stop();

@@ -110,7 +110,8 @@ impl Task {
         self.count(&self.lending)
     }
 
-    fn count<'a>(&self, counter: &'a AtomicUsize) -> Result<Counted<'a>> {
+    /// Counts a use of anything, unless the route is to stop.
+    pub fn count<'a>(&self, counter: &'a AtomicUsize) -> Result<Counted<'a>> {
         self.go_on()?;
         counter.fetch_add(1, Relaxed);
         Ok(Counted(counter))
@@ -138,6 +139,10 @@ impl Task {
     }
 
     pub async fn slot<'a>(&'a self, len: usize, users: &'a [User]) -> Result<Slot<'a>> {
+        self.go_on()?;
+        if let Some(slot) = self.means.pool.take(len, users, &self.account) {
+            return Ok(slot);
+        }
         let request = self.means.pool.request(len, users, &self.account);
         self.until(|| request.poll()).await
     }
@@ -159,13 +164,13 @@ impl Task {
     ) -> Result<()> {
         let (mut commands, began) = (Commands::new(queue), self.now());
         let enqueued = enqueue(&mut commands);
-        enqueued.and(self.complete_since(commands, began).await)
+        enqueued.and(self.complete_since(&mut commands, began).await)
     }
 
     /// Waits for commands, which cannot be given up.
     #[cfg(feature = "cuda")]
-    pub async fn complete(&self, pending: impl Pending) -> Result<()> {
-        self.complete_since(pending, self.now()).await
+    pub async fn complete(&self, mut pending: impl Pending) -> Result<()> {
+        self.complete_since(&mut pending, self.now()).await
     }
 
     /// The time, if there is a timeline to put it in.
@@ -187,7 +192,7 @@ impl Task {
 
     async fn complete_since(
         &self,
-        mut pending: impl Pending,
+        pending: &mut impl Pending,
         began: Option<Instant>,
     ) -> Result<()> {
         self.step();

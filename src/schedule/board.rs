@@ -29,6 +29,9 @@ pub struct Counters {
     pub pool_bytes_in_use: usize,
 }
 
+/// This many stay on the books while idle, since the next copy is likely to be of the same class.
+const KEPT_CLASSES: usize = 64;
+
 #[derive(Default)]
 pub struct Board {
     order: Order,
@@ -87,13 +90,13 @@ impl Board {
         self.record(&job.spec.accesses, outcome, spoils, counted.then_some(job.spec.bytes));
 
         self.running.retain(|running| running.ticket != job.ticket);
-        let before = self.running.len();
+        let (before, crowded) = (self.running.len(), self.classes.len() > KEPT_CLASSES);
 
         if let Some(places) = self.classes.get_mut(&job.spec.class) {
             places.taken -= 1;
             match places.line.pop_front() {
                 Some(next) => self.line_up(next),
-                None if places.taken == 0 => drop(self.classes.remove(&job.spec.class)),
+                None if places.taken == 0 && crowded => drop(self.classes.remove(&job.spec.class)),
                 None => {}
             }
         }

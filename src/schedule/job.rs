@@ -3,7 +3,7 @@
 use std::pin::Pin;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Condvar, Mutex};
+use std::sync::{Arc, Condvar, Mutex, OnceLock};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
@@ -85,7 +85,8 @@ pub struct Job {
     /// Threads that wait for the job and drive it themselves.
     pub(super) attendants: AtomicUsize,
     admitted: AtomicBool,
-    ended: AtomicBool,
+    /// Set under the lock of `notice`, so that nobody goes to sleep just after it.
+    outcome: OnceLock<Result<Report>>,
     notice: Mutex<Notice>,
     changed: Condvar,
 }
@@ -101,7 +102,6 @@ pub struct Body {
 
 #[derive(Default)]
 struct Notice {
-    outcome: Option<Result<Report>>,
     sleepers: usize,
     wakers: SmallVec<[Waker; 1]>,
 }
@@ -117,7 +117,7 @@ impl Job {
             body: Mutex::new(Body { work, began: None, last_step: submitted, withdrawn: None }),
             attendants: AtomicUsize::new(0),
             admitted: AtomicBool::new(false),
-            ended: AtomicBool::new(false),
+            outcome: OnceLock::new(),
             notice: Mutex::default(),
             changed: Condvar::new(),
         }
@@ -133,20 +133,24 @@ impl Job {
     }
 
     pub fn has_ended(&self) -> bool {
-        self.ended.load(Acquire)
+        self.outcome.get().is_some()
+    }
+
+    pub fn has_succeeded(&self) -> bool {
+        matches!(self.outcome.get(), Some(Ok(_)))
     }
 
     pub fn outcome(&self) -> Option<Result<Report>> {
-        self.has_ended().then(|| lock(&self.notice).outcome.clone()).flatten()
+        self.outcome.get().cloned()
     }
 
     /// The outcome, or else a promise to wake `waker` when there is one.
     pub fn outcome_or_wake(&self, waker: &Waker) -> Option<Result<Report>> {
         let mut notice = lock(&self.notice);
-        if notice.outcome.is_none() && !notice.wakers.iter().any(|known| known.will_wake(waker)) {
+        if !self.has_ended() && !notice.wakers.iter().any(|known| known.will_wake(waker)) {
             notice.wakers.push(waker.clone());
         }
-        notice.outcome.clone()
+        self.outcome()
     }
 
     pub(super) fn admit(&self) {
@@ -172,8 +176,7 @@ impl Job {
             });
         }
         let mut notice = lock(&self.notice);
-        notice.outcome = Some(outcome.map(|()| Report { route, bytes, elapsed, queued }));
-        self.ended.store(true, Release);
+        self.outcome.get_or_init(|| outcome.map(|()| Report { route, bytes, elapsed, queued }));
         let (wakers, sleepers) = (std::mem::take(&mut notice.wakers), notice.sleepers);
         drop(notice);
         if sleepers > 0 {

@@ -28,7 +28,7 @@ use self::job::Work;
 pub use self::job::{Class, Job, Report, Spec};
 use crate::error::{Error, Result};
 use crate::route::{Means, Task};
-use crate::sync::lock;
+use crate::sync::{lock, pinned};
 
 /// Submitting is refused while this much work is pending.
 pub const MOST_PENDING: usize = 1_000_000;
@@ -93,7 +93,7 @@ impl Scheduler {
         F: Future<Output = Result<()>> + Send + 'static,
     {
         let task = self.task();
-        let job = self.add(spec, task.clone(), Some(Box::pin(work(task))))?;
+        let job = self.add(spec, task.clone(), Some(pinned(|| work(task))))?;
         if job.is_admitted() {
             if job.spec.class != Class::Fence {
                 // Or the background thread would spin on the job's lock meanwhile.
@@ -153,7 +153,7 @@ impl Scheduler {
             }
             job.attendants.fetch_sub(1, SeqCst);
             // A cancelled job can have ended and still need a poll to leave the order.
-            if !matches!(job.outcome(), Some(Ok(_))) {
+            if !job.has_succeeded() {
                 self.nudge(true);
             }
         }

@@ -1,6 +1,7 @@
 //! Turns at a whole allocation, for drivers on which a write from one queue must not meet any
 //! command from another, even on other bytes.
 
+use std::collections::VecDeque;
 use std::sync::Mutex;
 
 use smallvec::SmallVec;
@@ -22,6 +23,8 @@ pub enum Mode {
 pub struct Turn<'a> {
     place: u64,
     claims: SmallVec<[(&'a Root, Mode); 2]>,
+    /// Nobody was in its way when it joined, and so nobody will be.
+    clear: bool,
 }
 
 impl<'a> Turn<'a> {
@@ -29,33 +32,42 @@ impl<'a> Turn<'a> {
     /// That rules out deadlock, as long as nobody asks for a turn or a slot while holding a turn.
     pub fn request(claims: impl IntoIterator<Item = Option<(&'a Root, Mode)>>) -> Self {
         static JOINING: Mutex<()> = Mutex::new(());
-        let claims: SmallVec<[_; 2]> = claims.into_iter().flatten().collect();
-        let _joining = (claims.len() > 1).then(|| lock(&JOINING));
-        let place = if claims.is_empty() { 0 } else { unique_id() };
-        claims.iter().for_each(|(root, mode)| lock(&root.turns).push_back((place, *mode)));
-        Self { place, claims }
+        let mut turn = Self { place: 0, claims: SmallVec::new(), clear: true };
+        claims.into_iter().flatten().for_each(|claim| turn.claims.push(claim));
+        if turn.claims.is_empty() {
+            return turn;
+        }
+        let _joining = (turn.claims.len() > 1).then(|| lock(&JOINING));
+        turn.place = unique_id();
+        for &(root, mode) in &turn.claims {
+            let mut line = lock(&root.turns);
+            turn.clear &= !is_barred(&line, turn.place, mode);
+            line.push_back((turn.place, mode));
+        }
+        turn
     }
 
     pub fn has_come(&self) -> Result<bool> {
-        for &(root, mode) in &self.claims {
-            let line = lock(&root.turns);
-            let mut ahead = line.iter().take_while(|(place, _)| *place != self.place);
-            if ahead.any(|&(_, other)| other != mode || mode == Mode::Alone) {
-                return if root.is_stuck() {
-                    Err(Error::Stalled { what: "a buffer" })
-                } else {
-                    Ok(false)
-                };
-            }
+        let barred = |claim: &&(&Root, Mode)| is_barred(&lock(&claim.0.turns), self.place, claim.1);
+        match (!self.clear).then(|| self.claims.iter().find(barred)).flatten() {
+            Some((root, _)) if root.is_stuck() => Err(Error::Stalled { what: "a buffer" }),
+            barred => Ok(barred.is_none()),
         }
-        Ok(true)
     }
+}
+
+fn is_barred(line: &VecDeque<(u64, Mode)>, place: u64, mode: Mode) -> bool {
+    let mut ahead = line.iter().take_while(|other| other.0 != place);
+    ahead.any(|&(_, other)| other != mode || mode == Mode::Alone)
 }
 
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
         for (root, _) in &self.claims {
-            lock(&root.turns).retain(|(place, _)| *place != self.place);
+            let mut line = lock(&root.turns);
+            if let Some(at) = line.iter().position(|(place, _)| *place == self.place) {
+                line.remove(at);
+            }
         }
     }
 }

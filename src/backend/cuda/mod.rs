@@ -29,10 +29,13 @@ pub use self::stream::{AppStream, Mark, Stream};
 use super::info::{DeviceInfo, DeviceKind, format_uuid};
 use crate::error::{Error, Result};
 
+#[inline]
 fn check(gpu: &DeviceInfo, call: &'static str, code: CUresult) -> Result<()> {
-    if code as u32 == 0 {
-        return Ok(());
-    }
+    if code as u32 == 0 { Ok(()) } else { Err(failure(gpu, call, code)) }
+}
+
+#[cold]
+fn failure(gpu: &DeviceInfo, call: &'static str, code: CUresult) -> Error {
     let mut name = c"CUDA_ERROR_UNKNOWN".as_ptr();
     // SAFETY: the driver leaves a static string in `name`, or null.
     let name = unsafe {
@@ -40,7 +43,7 @@ fn check(gpu: &DeviceInfo, call: &'static str, code: CUresult) -> Result<()> {
         if name.is_null() { c"an unknown code" } else { CStr::from_ptr(name) }
     };
     let (device, name) = (gpu.to_string(), name.to_string_lossy().into_owned());
-    Err(Error::Driver { operation: "a driver call", device, call, code: code as i32, name })
+    Error::Driver { operation: "a driver call", device, call, code: code as i32, name }
 }
 
 fn has_code<T>(outcome: &Result<T>, wanted: CUresult) -> bool {

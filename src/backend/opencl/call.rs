@@ -55,6 +55,7 @@ pub fn api() -> Result<&'static cl3::OpenClRuntime> {
     cl3::load_library().as_ref().map_err(|_| Error::NoLoader)
 }
 
+#[inline]
 pub fn call(
     device: &DeviceInfo,
     name: &'static str,
@@ -67,6 +68,7 @@ pub fn call(
     }
 }
 
+#[cold]
 pub fn failure(device: &DeviceInfo, call: &'static str, code: i32) -> Error {
     let (device, name) = (device.to_string(), error_text(code).to_owned());
     Error::Driver { operation: "a driver call", device, call, code, name }

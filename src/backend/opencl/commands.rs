@@ -200,12 +200,14 @@ impl<'a> Commands<'a> {
         let info = self.queue.info();
         if self.ended < self.events.len() && !std::mem::replace(&mut self.flushed, true) {
             self.note(cl!(info, clFlush(self.queue.raw())));
-            self.queue.tidy();
         }
         let mut block = block || self.error.is_some();
         while self.ended < self.events.len() {
             match (!block).then(|| self.events[self.ended].0.status()) {
-                Some(Ok(running)) if running > CL_COMPLETE => return false,
+                Some(Ok(running)) if running > CL_COMPLETE => {
+                    self.queue.tidy();
+                    return false;
+                }
                 Some(Err(error)) => self.note(Err(error)),
                 _ => {}
             }

@@ -16,6 +16,7 @@ use crate::sync::{lock, unique_id};
 pub struct Queue {
     /// The events of the last commands, the newest last. They must drop before the queue.
     spent: Mutex<[Option<Event>; 2]>,
+    untidy: AtomicBool,
     handle: Handle,
     failed: AtomicBool,
     pub id: u64,
@@ -58,8 +59,8 @@ impl Queue {
     }
 
     fn over(handle: Handle) -> Self {
-        let (spent, failed) = Default::default();
-        Self { spent, handle, failed, id: unique_id(), site: 0 }
+        let (spent, untidy, failed) = Default::default();
+        Self { spent, untidy, handle, failed, id: unique_id(), site: 0 }
     }
 
     pub fn raw(&self) -> Raw {
@@ -103,12 +104,14 @@ impl Queue {
         if self.info().quirks.events_let_go {
             let [older, newer] = &mut *lock(&self.spent);
             *older = newer.replace(event);
+            self.untidy.store(true, Ordering::Relaxed);
         }
     }
 
     /// For a thread that has to wait for a device anyway.
     pub fn tidy(&self) {
-        if self.info().quirks.events_let_go {
+        if self.untidy.load(Ordering::Relaxed) {
+            self.untidy.store(false, Ordering::Relaxed);
             *lock(&self.spent) = Default::default();
         }
     }
