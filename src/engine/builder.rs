@@ -33,6 +33,7 @@ pub struct EngineBuilder {
     peer_routes: Option<bool>,
     pub(super) trace: Option<PathBuf>,
     pub(crate) trust: Trust,
+    pub(super) leak_mib: usize,
 }
 
 impl Default for EngineBuilder {
@@ -45,6 +46,7 @@ impl Default for EngineBuilder {
             peer_routes: None,
             trace: None,
             trust: Trust::AfterProbe,
+            leak_mib: 1024,
             copy_threads: cores.min(MOST_USEFUL_THREADS),
         }
     }
@@ -121,6 +123,10 @@ impl EngineBuilder {
         if self.peer_routes == Some(false) {
             self.trust = Trust::Never;
         }
+        let number = |text: &str| {
+            text.trim().parse().map_err(|_| Error::Invalid(format!("'{text}' is no whole number")))
+        };
+        self.leak_mib = from_environment("CLFERRY_LEAK_MIB", number)?.unwrap_or(self.leak_mib);
         let named = || std::env::var_os("CLFERRY_TRACE").filter(|name| !name.is_empty());
         self.trace = self.trace.or_else(|| named().map(PathBuf::from));
         Engine::start(self)

@@ -82,6 +82,8 @@ impl Engine {
             trace: settings.trace.as_deref().map(Trace::open).transpose()?,
             #[cfg(feature = "cuda")]
             cuda: crate::route::CudaContexts::new(settings.trust == crate::peer::Trust::Blindly),
+            #[cfg(feature = "cuda")]
+            leak_limit: crate::route::LeakLimit(settings.leak_mib),
         };
         let scheduler = Scheduler::start(means, settings.timeout)?;
         Ok(Self(Arc::new(Core {

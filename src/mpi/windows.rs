@@ -32,14 +32,15 @@ fn gpu_of(region: &Region) -> Option<&'static DeviceInfo> {
 /// Whether this end of a message can go through windows.
 pub fn serve(region: &Region) -> bool {
     let core = &region.engine.0;
-    let allowed = core.peers.may_hand_over(core.forced)
-        && core.forced.is_none_or(|route| route == Route::CudaPeer);
+    let allowed =
+        core.peers.patience().is_some() && core.forced.is_none_or(|route| route == Route::CudaPeer);
     let alone = region.storage.on_device().is_none_or(|device| device.context.single_device);
     allowed
         && alone
         && gpu_of(region).is_some()
         && region.is_contiguous()
         && region.len() >= WORTH_WINDOWS
+        && core.scheduler.means.leak_limit.allows_at(&[&region.storage], region.len())
 }
 
 fn slots_in(shared: Shared, count: usize, len: usize) -> Slots {

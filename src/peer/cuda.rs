@@ -1,32 +1,15 @@
 //! What an engine must get from CUDA before a peer copy: shared buffers, and access per direction.
 
-use std::sync::{Arc, Mutex, Once};
+use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashSet;
 
 use crate::backend::cuda::{Imported, Shared};
-use crate::backend::opencl::{Context, Ownership};
+use crate::backend::opencl::Context;
 use crate::error::Error;
-use crate::plan::route::MOST_LEAKED;
-use crate::route::Means;
+use crate::route::{LeakLimit, Means};
 use crate::storage::Storage;
 use crate::sync::lock;
-
-/// What hand-overs have leaked, with one warning when that has ended the peer route.
-pub fn leaked() -> usize {
-    static WARNED: Once = Once::new();
-    let leaked = Ownership::leaked();
-    if leaked >= MOST_LEAKED {
-        WARNED.call_once(|| {
-            log::warn!(
-                "NVIDIA's driver has leaked {} MiB of host memory in peer copies. From now on they \
-                 go staged, unless cuda-peer is forced",
-                leaked >> 20
-            );
-        });
-    }
-    leaked
-}
 
 pub struct Access {
     means: Arc<Means>,
@@ -37,6 +20,10 @@ pub struct Access {
 impl Access {
     pub fn new(means: Arc<Means>) -> Self {
         Self { means, warned: Mutex::default() }
+    }
+
+    pub fn leak_limit(&self) -> LeakLimit {
+        self.means.leak_limit
     }
 
     pub fn share(&self, context: &Context, bytes: usize, warn: bool) -> Option<Imported> {

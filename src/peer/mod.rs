@@ -62,7 +62,7 @@ impl Peers {
     ) -> Option<(Peer, Option<Link>)> {
         let route = hardware(src, dst)?;
         let windows = route == Route::CudaPeer && plain;
-        let mut peer = Peer { route, windows, refusal: None, measured: None, leaked: 0 };
+        let mut peer = Peer { route, windows, refusal: None, measured: None, spent: false };
         let sides = [Side::of(src)?, Side::of(dst)?];
         match self.trust {
             Trust::Never => peer.refusal = Some("peer routes are turned off"),
@@ -76,18 +76,9 @@ impl Peers {
         #[cfg(feature = "cuda")]
         if route == Route::CudaPeer && peer.refusal.is_none() {
             peer.refusal = self.cuda.enable(src, dst, self.trust == Trust::AfterProbe).err();
-            if sides.iter().any(|side| side.opencl) {
-                peer.leaked = cuda::leaked();
-            }
+            peer.spent = !self.cuda.leak_limit().allows_at(&[src, dst], bytes);
         }
         Some((peer, None))
-    }
-
-    /// Whether any copy may still hand a buffer to CUDA, in an engine that forces this route.
-    #[cfg(feature = "cuda")]
-    pub fn may_hand_over(&self, forced: Option<Route>) -> bool {
-        self.trust != Trust::Never
-            && (forced == Some(Route::CudaPeer) || cuda::leaked() < crate::plan::route::MOST_LEAKED)
     }
 
     /// A buffer that CUDA can reach too, if that is wanted, worth it and possible.
@@ -98,7 +89,8 @@ impl Peers {
         bytes: usize,
         forced: Option<Route>,
     ) -> Option<crate::backend::cuda::Imported> {
-        self.may_hand_over(forced)
+        let wanted = || forced == Some(Route::CudaPeer) || self.cuda.leak_limit().allows(bytes);
+        (self.trust != Trust::Never && wanted())
             .then(|| self.cuda.share(context, bytes, self.trust == Trust::AfterProbe))?
     }
 }

@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use super::cost::Tuning;
 use crate::error::{Error, Result};
-use crate::units::MIB;
 
 /// A way of moving bytes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -132,22 +131,18 @@ pub struct Peer {
     pub refusal: Option<&'static str>,
     /// What its probe suggests for this copy: its own seconds, and those of `staged`.
     pub measured: Option<[f64; 2]>,
-    /// What the driver has leaked so far, if this copy would add to it.
-    pub leaked: usize,
+    /// The driver would leak, and has leaked all that a copy of this length is worth.
+    pub spent: bool,
 }
-
-/// Past this, only a forced route adds to a driver's leak.
-pub const MOST_LEAKED: usize = 1024 * MIB;
 
 impl Ends {
     /// Why a route that applies is taken only when it is forced.
-    fn objection(&self, route: Route, bytes: usize) -> Option<&'static str> {
+    fn objection(&self, route: Route) -> Option<&'static str> {
         let peer = self.peer.filter(|peer| peer.route == route)?;
         if peer.measured.is_some_and(|[own, staged]| own > staged) {
             return Some("its probe measured slower than staged");
         }
-        // Every copy leaks the same, so the short ones, which gain least, give way first.
-        (peer.leaked >= bytes.max(1).saturating_mul(1024).min(MOST_LEAKED))
+        peer.spent
             .then_some("the driver leaks at each use, and has lost all that this size is worth")
     }
 }
@@ -175,7 +170,7 @@ pub fn choose(ends: &Ends, bytes: usize, tuning: &Tuning, forced: Option<Route>)
     }
     let usable = Route::BETWEEN_DEVICES
         .iter()
-        .filter(|&&route| route.obstacle(ends).is_none() && ends.objection(route, bytes).is_none());
+        .filter(|&&route| route.obstacle(ends).is_none() && ends.objection(route).is_none());
     let costs = usable.map(|&route| (route, tuning.seconds(route, ends, bytes)));
     Ok(costs.min_by(|a, b| a.1.total_cmp(&b.1)).map_or(Route::Staged, |(route, _)| route))
 }
@@ -195,7 +190,7 @@ pub fn explain(
             (true, false) => "it is the cheapest that applies",
             (false, true) => "another route was forced",
             (false, false) => {
-                ends.objection(route, bytes).unwrap_or("another route is cheaper at this size")
+                ends.objection(route).unwrap_or("another route is cheaper at this size")
             }
         });
         Candidate { route, estimate: obstacle.is_none().then(seconds), chosen, reason }
@@ -207,7 +202,7 @@ pub fn explain(
 mod tests {
     use super::*;
     use crate::plan::cost::Curve;
-    use crate::units::KIB;
+    use crate::units::{KIB, MIB};
 
     const GPU: End = End::DISCRETE;
     const CPU: End = End::SHARED;
@@ -240,13 +235,13 @@ mod tests {
     }
 
     #[test]
-    fn a_peer_route_wins_unless_it_is_refused_or_measured_slower_or_has_leaked_too_much() {
+    fn a_peer_route_wins_unless_it_is_refused_or_measured_slower_or_spent() {
         let untried = Peer {
             route: Route::CudaPeer,
             windows: false,
             refusal: None,
             measured: None,
-            leaked: 0,
+            spent: false,
         };
         let table = [
             (untried, 4 * KIB, Route::CudaPeer),
@@ -255,10 +250,7 @@ mod tests {
             (Peer { refusal: Some("no"), ..untried }, MIB, Route::Staged),
             (Peer { measured: Some([2.0, 1.0]), ..untried }, MIB, Route::Staged),
             (Peer { measured: Some([1.0, 2.0]), ..untried }, MIB, Route::CudaPeer),
-            (Peer { leaked: 4 * MIB - 1, ..untried }, 4 * KIB, Route::CudaPeer),
-            (Peer { leaked: 4 * MIB, ..untried }, 4 * KIB, Route::Staged),
-            (Peer { leaked: MOST_LEAKED - 1, ..untried }, MIB, Route::CudaPeer),
-            (Peer { leaked: MOST_LEAKED, ..untried }, usize::MAX, Route::Staged),
+            (Peer { spent: true, ..untried }, MIB, Route::Staged),
         ];
         for (peer, bytes, route) in table {
             let ends = Ends { peer: Some(peer), ..apart(GPU, GPU) };

@@ -11,7 +11,7 @@ use super::{Port, Task, staged};
 use crate::backend::cuda::{self, Imported, Shared};
 use crate::backend::opencl::{Context, Lane, Ownership, Queue};
 use crate::backend::spares::Lent;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::plan::chunks::Pace;
 use crate::plan::method::Method;
 use crate::plan::route::Route;
@@ -32,14 +32,24 @@ pub async fn copy(task: &Task, src: &View, dst: &View, method: Method) -> Result
     let stream = &*src.context.stream()?;
     let chunks = pace.cut(src.view.len).map(|chunk| async move {
         let (len, copier) = (chunk.len(), &*src.context);
+        let staged =
+            || Box::pin(stage(task, [src, dst].map(|end| end.view.part(chunk.start, len))));
+        // A prepared batch, or a backlog, was planned before the limit was reached.
+        let ends = [&*src.view.storage, &*dst.view.storage];
+        if !method.forced && !task.means.leak_limit.allows_at(&ends, src.view.len) {
+            return staged().await;
+        }
         let windows =
             src.prepare(len, copier).and_then(|outward| Ok((outward, dst.prepare(len, copier)?)));
         let (outward, inward) = match windows {
             Ok(windows) => windows,
             Err(error) if method.forced => return Err(error),
+            // A GPU too full for a window must not fail a copy that would work without the feature.
             Err(error) => {
-                let parts = [src, dst].map(|end| end.view.part(chunk.start, len));
-                return Box::pin(stage(task, parts, error)).await;
+                static WARNED: Once = Once::new();
+                let why = error.during("preparing a peer copy");
+                WARNED.call_once(|| log::warn!("a copy goes staged: {why}"));
+                return staged().await;
             }
         };
         let _turn = task.turn([src.claim(), dst.claim()]).await?;
@@ -66,10 +76,7 @@ pub async fn copy(task: &Task, src: &View, dst: &View, method: Method) -> Result
     pipeline(task, pace.depth, chunks).await
 }
 
-/// A GPU that is too full for a window must not fail a copy that would work without the feature.
-async fn stage(task: &Task, [src, dst]: [View; 2], why: Error) -> Result<()> {
-    static WARNED: Once = Once::new();
-    WARNED.call_once(|| log::warn!("a copy goes staged: {}", why.during("preparing a peer copy")));
+async fn stage(task: &Task, [src, dst]: [View; 2]) -> Result<()> {
     let _ = task.rerouted.set(Route::Staged);
     let (from, to) =
         (Port::open(task, &src, Lane::Read, false)?, Port::open(task, &dst, Lane::Write, false)?);

@@ -12,6 +12,8 @@ mod earlier;
 mod fan_out;
 mod gather;
 mod launch;
+#[cfg(feature = "cuda")]
+mod leak;
 mod local;
 mod one_hop;
 mod packed;
@@ -27,6 +29,8 @@ pub use self::cuda_contexts::CudaContexts;
 pub use self::earlier::EarlierWork;
 pub use self::fan_out::fan_out;
 pub use self::launch::launch;
+#[cfg(feature = "cuda")]
+pub use self::leak::LeakLimit;
 pub use self::local::zero;
 pub use self::packed::chunk as packed_chunk;
 pub use self::pipeline::pipeline;

@@ -25,6 +25,8 @@ pub struct Means {
     pub trace: Option<&'static Trace>,
     #[cfg(feature = "cuda")]
     pub cuda: super::CudaContexts,
+    #[cfg(feature = "cuda")]
+    pub leak_limit: super::LeakLimit,
 }
 
 /// One piece of work in progress. All but `stop` and `bytes` is used only by the thread that is

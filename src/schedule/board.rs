@@ -29,7 +29,7 @@ pub struct Counters {
     pub pool_bytes_in_use: usize,
 }
 
-/// This many stay on the books while idle, since the next copy is likely to be of the same class.
+/// Up to this many, idle classes stay on the books, since the next copy is likely to be of one.
 const KEPT_CLASSES: usize = 64;
 
 #[derive(Default)]
@@ -96,8 +96,9 @@ impl Board {
             places.taken -= 1;
             match places.line.pop_front() {
                 Some(next) => self.line_up(next),
-                None if places.taken == 0 && crowded => drop(self.classes.remove(&job.spec.class)),
-                None => {}
+                None if places.taken > 0 => {}
+                None if crowded => self.classes.retain(|_, places| places.taken > 0),
+                None => places.line.shrink_to_fit(),
             }
         }
         self.leave_order(job.ticket, &job.spec.accesses);

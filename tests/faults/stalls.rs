@@ -32,6 +32,22 @@ layered_test!(
 
 layered_test!(
     GPUS,
+    fn three_reads_are_enqueued_ahead_of_the_first_write() {
+        let ((engine, a, b), data) = (setup(), noise(1, 4 * MIB));
+        let (x, y) = (a.upload(&data).unwrap(), b.alloc(data.len()).unwrap());
+        let before = count("clEnqueueReadBuffer");
+        tell("hold clEnqueueReadBuffer");
+        let copy = engine.copy(&x, &y).unwrap();
+        assert!(copy.try_wait().is_none() && count("fired") > 0);
+        assert_eq!(count("clEnqueueReadBuffer") - before, 3);
+        tell("clear; release");
+        assert_holds(&y, &data);
+        assert_eq!(copy.wait().unwrap().route, Route::Staged);
+    }
+);
+
+layered_test!(
+    GPUS,
     fn a_silent_device_times_out_and_its_memory_is_not_reused() {
         let timeout = Some(Duration::from_millis(500));
         let (engine, a, b) =

@@ -69,6 +69,16 @@ mpi_test!(
 );
 
 mpi_test!(
+    [on("gpus=2 slow-link")],
+    fn at_the_limit_on_leaks_messages_take_the_ring() {
+        // SAFETY: this process runs one test, and has started no other thread.
+        unsafe { std::env::set_var("CLFERRY_LEAK_MIB", "0") };
+        assert_eq!(exchange(&join(), Placement::Default), Path::SharedRing);
+        assert_eq!(layer::count("import"), 0);
+    }
+);
+
+mpi_test!(
     [on("gpus=2 slow-link"), Job { tcp: true, ..on("gpus=2 slow-link") }],
     fn managed_memory_travels_untouched_by_the_host() {
         // The stand-in's device addresses fault when the host touches them.

@@ -57,21 +57,15 @@ cuda_test!(
     fn a_copy_whose_graph_is_refused_goes_without_one() {
         let (engine, a, y) = on_one_gpu();
         copy_thrice(&engine, &a, &y);
-        for call in ["Create", "AddMemcpyNode", "InstantiateWithFlags", "ExecMemcpyNodeSetParams"] {
+        for call in
+            ["Create", "AddMemcpyNode", "InstantiateWithFlags", "ExecMemcpyNodeSetParams", "Launch"]
+        {
             let fired = cuda_count("fired");
             cuda_refuse(&format!("cuGraph{call}"));
             copy_thrice(&engine, &a, &y);
             assert!(cuda_count("fired") > fired, "{call}");
         }
-
-        cuda_refuse("cuGraphLaunch");
-        let x = a.upload(&noise(4, LEN)).unwrap();
-        let error = engine.copy(&x, &y).unwrap().wait().unwrap_err();
-        assert!(error.to_string().contains("cuGraphLaunch"), "{error}");
-        cuda_refuse("");
-        engine.copy(&x, &y).unwrap();
-        assert_holds(&y, &noise(4, LEN));
-        drop((engine, a, x, y));
+        drop((engine, a, y));
         eventually("all is released", || cuda_count("live") == 0);
     }
 );

@@ -8,9 +8,11 @@ use crate::support::*;
 /// A quarter of the least that `malloc` hands out.
 const TOLERATED: f64 = 8.0;
 
-/// What NVIDIA's driver loses in a peer copy's four hand-overs: 32 bytes each, or a little more
-/// where `malloc` fills a hole.
-const HAND_OVERS: f64 = 4.0 * 36.0;
+/// What the real driver loses in a peer copy's four hand-overs: 32 bytes each, or 48 where `malloc`
+/// fills a hole. The stand-in loses none, so that there it hides no leak of ours.
+fn lost_in_hand_overs() -> f64 {
+    if std::env::var_os("TEST_CUDA").is_some() { 0.0 } else { 4.0 * 48.0 }
+}
 
 /// The bytes that the library and the drivers hold from `malloc`, modulo 4 GiB.
 fn heap() -> i32 {
@@ -69,13 +71,14 @@ cuda_test!(
         let on_a_thread = || std::thread::scope(|scope| _ = scope.spawn(|| copy(&peer, &w, &z)));
         let (free, e, f) = setup();
         let [u, v] = [&e, &f].map(|gpu| gpu.alloc::<u8>(2 * MIB).unwrap().slice(..64).unwrap());
+        let lost = lost_in_hand_overs();
         let kinds: [(&str, f64, &dyn Fn()); 10] = [
             ("a short upload", 0.0, &|| _ = x.write(&data).unwrap()),
             ("a short download", 0.0, &|| _ = x.to_vec().unwrap()),
             ("a staged copy", 0.0, &|| copy(&engine, &x, &y)),
-            ("a peer copy", HAND_OVERS, &|| copy(&peer, &w, &z)),
-            ("a peer copy through a window", HAND_OVERS, &|| copy(&peer, &w, &plain)),
-            ("a peer copy on a new thread", HAND_OVERS, &on_a_thread),
+            ("a peer copy", lost, &|| copy(&peer, &w, &z)),
+            ("a peer copy through a window", lost, &|| copy(&peer, &w, &plain)),
+            ("a peer copy on a new thread", lost, &on_a_thread),
             ("a short copy with no route forced", 0.0, &|| copy(&free, &u, &v)),
             ("a copy to a new buffer", 0.0, &|| copy(&engine, &x, &b.alloc(KIB).unwrap())),
             ("a rectangle", 0.0, &rectangle),

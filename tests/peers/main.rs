@@ -43,6 +43,8 @@ mod growth;
 #[cfg(feature = "cuda")]
 mod hardware;
 #[cfg(feature = "cuda")]
+mod leak;
+#[cfg(feature = "cuda")]
 mod pointers;
 #[cfg(feature = "cuda")]
 mod trust;

@@ -236,35 +236,6 @@ cuda_test!(
 
 cuda_test!(
     2,
-    "",
-    "",
-    fn short_copies_give_way_first_to_the_drivers_leak_unless_the_route_is_forced() {
-        let (engine, a, b) = setup();
-        let [x, y] = [&a, &b].map(|gpu| gpu.alloc::<u8>(2 * MIB).unwrap().slice(..64).unwrap());
-        let route = || engine.copy(&x, &y).unwrap().wait().unwrap().route;
-        assert!((0..1000).any(|_| route() == Route::Staged));
-        let hand_overs = || {
-            ["Acquire", "Release"]
-                .map(|to| count(&format!("clEnqueue{to}ExternalMemObjectsKHR")))
-                .iter()
-                .sum::<i64>()
-        };
-        let made = hand_overs();
-        assert!((2048..2052).contains(&made), "64 KiB are {made} hand-overs");
-        assert_eq!((route(), hand_overs()), (Route::Staged, made));
-        let reasons = engine.explain(&x, &y).unwrap();
-        assert!(reasons.iter().any(|c| c.route == Route::CudaPeer && c.reason.contains("leaks")));
-
-        assert_eq!(route_between(&engine, &a, &b), Route::CudaPeer);
-        let (engine, a, b) = setup_with(Engine::builder().route(Route::CudaPeer));
-        let (x, y) = (a.upload(&[7u8; 64]).unwrap(), b.alloc(64).unwrap());
-        assert_eq!(engine.copy(&x, &y).unwrap().wait().unwrap().route, Route::CudaPeer);
-        assert!(warnings().is_empty());
-    }
-);
-
-cuda_test!(
-    2,
     "old",
     "",
     fn a_driver_too_old_for_our_calls_is_left_alone() {

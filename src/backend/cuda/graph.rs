@@ -32,29 +32,32 @@ impl Graphs {
         lock(&self.inward).clear();
     }
 
-    /// Launches the copy in the current context. `None` if it has to be enqueued the plain way.
-    pub fn launch(src: Range<'_>, dst: Range<'_>, stream: CUstream) -> Option<Result<()>> {
-        let (source, mut graphs) = (&src.graphs?.name, lock(&dst.graphs?.inward));
+    /// Launches the copy in the current context, unless it has to be enqueued the plain way.
+    pub fn launch(src: Range<'_>, dst: Range<'_>, stream: CUstream) -> bool {
+        let (Some(Self { name: source, .. }), Some(own)) = (src.graphs, dst.graphs) else {
+            return false;
+        };
+        let mut graphs = lock(&own.inward);
         let aim = Aim { from: src.address, to: dst.address, len: src.len };
         let known = graphs.iter().position(|graph| graph.source.as_ptr() == Arc::as_ptr(source));
-        let ready = match known {
-            Some(at) => {
-                graphs[at].aim_at(aim).map(|()| at).inspect_err(|_| drop(graphs.remove(at)))
-            }
+        let ready = match known.map(|at| graphs.swap_remove(at)) {
+            Some(graph) => graph.aimed(aim),
             None => {
                 graphs.retain(|graph| graph.source.strong_count() > 0);
                 if graphs.len() == MOST_SOURCES {
-                    return None;
+                    return false;
                 }
-                Graph::new(dst.context.handle, source, aim).map(|graph| {
-                    graphs.push(graph);
-                    graphs.len() - 1
-                })
+                Graph::new(dst.context.handle, source, aim)
             }
         };
-        let at =
-            ready.inspect_err(|error| log::debug!("a copy goes with no graph: {error}")).ok()?;
-        Some(cu!(dst.context.gpu, cuGraphLaunch(graphs[at].executable as _, stream)))
+        let launch = |graph: Graph| {
+            cu!(dst.context.gpu, cuGraphLaunch(graph.executable as _, stream))
+                .map(|()| graphs.push(graph))
+        };
+        ready
+            .and_then(launch)
+            .inspect_err(|error| log::debug!("a copy has no graph: {error}"))
+            .is_ok()
     }
 }
 
@@ -125,15 +128,20 @@ impl Graph {
     }
 
     /// Launches that have been made are not affected.
-    fn aim_at(&mut self, aim: Aim) -> Result<()> {
-        if std::mem::replace(&mut self.aim, aim) == aim {
-            return Ok(());
+    fn aimed(mut self, aim: Aim) -> Result<Self> {
+        if std::mem::replace(&mut self.aim, aim) != aim {
+            let (executable, node, copy) = (self.executable as _, self.node as _, aim.as_one_row());
+            cu!(
+                self.context.1,
+                cuGraphExecMemcpyNodeSetParams(
+                    executable,
+                    node,
+                    &raw const copy,
+                    self.context.raw()
+                )
+            )?;
         }
-        let (executable, node, copy) = (self.executable as _, self.node as _, aim.as_one_row());
-        cu!(
-            self.context.1,
-            cuGraphExecMemcpyNodeSetParams(executable, node, &raw const copy, self.context.raw())
-        )
+        Ok(self)
     }
 }
 

@@ -100,9 +100,8 @@ impl Context {
         assert_eq!(src.len, dst.len);
         let (from, to) = (self.handle.raw(), dst.context.handle.raw());
         self.enqueue(stream, Step::Copy, &[src, dst], |stream| match from == to {
-            true => Graphs::launch(src, dst, stream).unwrap_or_else(|| {
-                cu!(self.gpu, cuMemcpyDtoDAsync_v2(dst.address, src.address, src.len, stream))
-            }),
+            true if Graphs::launch(src, dst, stream) => Ok(()),
+            true => cu!(self.gpu, cuMemcpyDtoDAsync_v2(dst.address, src.address, src.len, stream)),
             false => cu!(
                 self.gpu,
                 cuMemcpyPeerAsync(dst.address, to, src.address, from, src.len, stream)

@@ -2,8 +2,7 @@
 //!
 //! With the setting `amd A>B …`, device A lists B as its peer. Imported memory is the CUDA
 //! stand-in's, and any use of it while OpenCL has not acquired it ends the process. So does
-//! destroying it while acquired, after which NVIDIA's driver hangs in `clReleaseContext`. Like
-//! that driver, each acquire and release leaks a list of its one buffer.
+//! destroying it while acquired, after which NVIDIA's driver hangs in `clReleaseContext`.
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char};
@@ -76,7 +75,6 @@ extern "C" fn hand_over<const TO: u8>(
 ) -> i32 {
     let call = ["clEnqueueReleaseExternalMemObjectsKHR", "clEnqueueAcquireExternalMemObjectsKHR"]
         [TO as usize];
-    std::hint::black_box(Box::into_raw(Box::new(unsafe { *mem })));
     Command { call, queue, size: 0, uses: &[], blocking: false }.run(
         waits,
         list,

@@ -116,7 +116,9 @@ pub fn run(bench: &mut Bench<'_>, len: usize) -> Result<()> {
     methods.push(ceiling.method());
     let timings = measure(&methods)?;
     drop(methods);
-    let estimate = Some(engine.estimate(&from.device, &to.device, len)?.time.as_secs_f64());
+    let estimate = engine.estimate(&from.device, &to.device, len)?;
+    let estimate =
+        (Some(estimate.route) == timings[0].route).then_some(estimate.time.as_secs_f64());
     bench
         .results
         .add(&Work { estimate, ..Work::between("copy", from, to, len, "pinned-serial") }, &timings);
