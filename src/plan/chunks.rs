@@ -17,9 +17,9 @@ const WORTH_SPLITTING: usize = 768 * KIB;
 /// What a link moves in the time that one more chunk costs.
 const CHUNK_OVERHEAD: usize = 256 * KIB;
 
-/// The most reads that a copy has in a driver's queue. On a busy host, enqueuing a fourth would
-/// still be under way when the first has ended, and so hold up every write.
-pub const READ_AHEAD: usize = 3;
+/// The most reads that a copy between two drivers has under way. Two keep the link busy. More take
+/// slots out of the host's cache, and enqueuing them can hold up the first write.
+pub const READ_AHEAD: usize = 2;
 
 impl Pace {
     /// Two legs through the pool. Hosts differ in their best chunk, from 1 to 8 MiB; this one is

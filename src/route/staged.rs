@@ -17,7 +17,11 @@ pub async fn copy(src: &Port<'_>, dst: &Port<'_>, pace: Pace) -> Result<()> {
     let users: SmallVec<[User; 2]> =
         [src.view.storage.user(), dst.view.storage.user()].into_iter().flatten().collect();
     let (users, reading) = (&users, &AtomicUsize::new(0));
-    let most = if matches!(src.side, Side::Driver(..)) { READ_AHEAD } else { usize::MAX };
+    let most = if matches!([&src.side, &dst.side], [Side::Driver(..), Side::Driver(..)]) {
+        READ_AHEAD
+    } else {
+        usize::MAX
+    };
     let chunks = pace.cut(src.view.len).map(|chunk| async move {
         task.until(|| Ok((reading.load(Relaxed) < most).then_some(()))).await?;
         let read = task.count(reading)?;

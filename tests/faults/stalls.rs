@@ -32,14 +32,14 @@ layered_test!(
 
 layered_test!(
     GPUS,
-    fn three_reads_are_enqueued_ahead_of_the_first_write() {
+    fn two_reads_are_enqueued_ahead_of_the_first_write() {
         let ((engine, a, b), data) = (setup(), noise(1, 4 * MIB));
         let (x, y) = (a.upload(&data).unwrap(), b.alloc(data.len()).unwrap());
         let before = count("clEnqueueReadBuffer");
         tell("hold clEnqueueReadBuffer");
         let copy = engine.copy(&x, &y).unwrap();
         assert!(copy.try_wait().is_none() && count("fired") > 0);
-        assert_eq!(count("clEnqueueReadBuffer") - before, 3);
+        assert_eq!(count("clEnqueueReadBuffer") - before, 2);
         tell("clear; release");
         assert_holds(&y, &data);
         assert_eq!(copy.wait().unwrap().route, Route::Staged);
