@@ -159,15 +159,17 @@ impl<'a> Trial<'a> {
         sizes.retain(|&size| size * 4 <= self.src.len);
         sizes.push(self.src.len);
         let mut cases = Vec::new();
-        for &route in &routes {
-            for &size in &sizes {
+        // The routes follow each other at each size, so that they meet the host in one state.
+        for &size in &sizes {
+            for &route in &routes {
                 cases.push((size, self.method(route, size, tuning)?));
             }
         }
         let times = self.medians(&cases)?;
-        let curve = |times: &[f64]| {
-            Curve::through(&sizes.iter().copied().zip(times.iter().copied()).collect::<Vec<_>>())
+        let curve = |place: usize| {
+            let own = times.iter().copied().skip(place).step_by(routes.len());
+            Curve::through(&sizes.iter().copied().zip(own).collect::<Vec<_>>())
         };
-        Ok(routes.into_iter().zip(times.chunks(sizes.len()).map(curve)).collect())
+        Ok(routes.iter().enumerate().map(|(place, &route)| (route, curve(place))).collect())
     }
 }

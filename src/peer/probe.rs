@@ -61,11 +61,16 @@ pub fn run(route: Route, sides: [Side; 2], patience: Duration) -> Result<Times> 
                 return Err(refusal(route, kit::WRONG_BYTES));
             }
         }
-        let curve = |route| -> Result<Curve> {
-            let (short, long) = (trial.best_of(15, route, SHORT)?, trial.best_of(3, route, LEN)?);
-            Ok(Curve::through(&[(SHORT, short), (LEN, long)]))
-        };
-        Ok([curve(route)?, curve(Route::Staged)?])
+        // In turns, since a busy host's speed changes by more than the routes differ.
+        let mut best = [[f64::MAX; 2]; 2];
+        for _ in 0..3 {
+            for (size, (tries, len)) in [(5, SHORT), (1, LEN)].into_iter().enumerate() {
+                for (best, route) in best.iter_mut().zip([route, Route::Staged]) {
+                    best[size] = trial.best_of(tries, route, len)?.min(best[size]);
+                }
+            }
+        }
+        Ok(best.map(|[short, long]| Curve::through(&[(SHORT, short), (LEN, long)])))
     };
     let [direct, staged] = attempt(Placement::Default)?;
     let has_windows = route == Route::CudaPeer && sides.iter().any(|side| side.opencl);
