@@ -89,9 +89,8 @@ impl Peers {
         bytes: usize,
         forced: Option<Route>,
     ) -> Option<crate::backend::cuda::Imported> {
-        let wanted = || forced == Some(Route::CudaPeer) || self.cuda.leak_limit().allows(bytes);
-        (self.trust != Trust::Never && wanted())
-            .then(|| self.cuda.share(context, bytes, self.trust == Trust::AfterProbe))?
+        let (forced, warn) = (forced == Some(Route::CudaPeer), self.trust == Trust::AfterProbe);
+        (self.trust != Trust::Never).then(|| self.cuda.share(context, bytes, forced, warn))?
     }
 }
 

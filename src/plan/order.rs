@@ -341,6 +341,7 @@ mod tests {
             }
         }
         assert!(live.is_empty() && order.ledgers.is_empty() && order.graph.nodes.is_empty());
+        assert!(order.lone.is_none());
     }
 
     fn steps(

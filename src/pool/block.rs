@@ -71,12 +71,6 @@ impl Block {
         lock(&self.records).iter().find(|record| record.reach == reach).map(|record| record.pinned)
     }
 
-    /// Whether pinning has been tried for each of these.
-    pub fn knows(&self, mut reaches: impl Iterator<Item = Reach>) -> bool {
-        let records = lock(&self.records);
-        reaches.all(|reach| records.iter().any(|record| record.reach == reach))
-    }
-
     /// Pins the block in `holder`. Nothing may be using its bytes, since a driver that shadows
     /// host memory copies over them.
     pub fn register(&self, holder: &Arc<Context>, reach: Reach) -> Result<()> {

@@ -47,9 +47,9 @@ struct State {
 impl State {
     /// The first that has room, and needs no more pinning for these users.
     fn ready_slab(&self, len: usize, users: &[User]) -> Option<usize> {
-        let reaches = || users.iter().map(|user| user.reach);
+        let known = |slab: &Slab| users.iter().all(|u| slab.block.pinned_for(u.reach).is_some());
         let len = len.next_multiple_of(PAGE);
-        self.slabs.iter().position(|slab| slab.free.has_room(len) && slab.block.knows(reaches()))
+        self.slabs.iter().position(|slab| slab.free.has_room(len) && known(slab))
     }
 }
 

@@ -48,11 +48,19 @@ impl<'a> Turn<'a> {
     }
 
     pub fn has_come(&self) -> Result<bool> {
-        let barred = |claim: &&(&Root, Mode)| is_barred(&lock(&claim.0.turns), self.place, claim.1);
-        match (!self.clear).then(|| self.claims.iter().find(barred)).flatten() {
-            Some((root, _)) if root.is_stuck() => Err(Error::Stalled { what: "a buffer" }),
-            barred => Ok(barred.is_none()),
+        if self.clear {
+            return Ok(true);
         }
+        for &(root, mode) in &self.claims {
+            if is_barred(&lock(&root.turns), self.place, mode) {
+                return if root.is_stuck() {
+                    Err(Error::Stalled { what: "a buffer" })
+                } else {
+                    Ok(false)
+                };
+            }
+        }
+        Ok(true)
     }
 }
 
@@ -64,10 +72,7 @@ fn is_barred(line: &VecDeque<(u64, Mode)>, place: u64, mode: Mode) -> bool {
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
         for (root, _) in &self.claims {
-            let mut line = lock(&root.turns);
-            if let Some(at) = line.iter().position(|(place, _)| *place == self.place) {
-                line.remove(at);
-            }
+            lock(&root.turns).retain(|(place, _)| *place != self.place);
         }
     }
 }
