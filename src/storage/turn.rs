@@ -37,6 +37,15 @@ impl<'a> Turn<'a> {
         if turn.claims.is_empty() {
             return turn;
         }
+        // One place in each line: another turn could slip in between two.
+        turn.claims.sort_unstable_by_key(|claim| std::ptr::from_ref(claim.0));
+        turn.claims.dedup_by(|next, kept| {
+            let same = std::ptr::eq(next.0, kept.0);
+            if same && next.1 != kept.1 {
+                kept.1 = Mode::Alone;
+            }
+            same
+        });
         let _joining = (turn.claims.len() > 1).then(|| lock(&JOINING));
         turn.place = unique_id();
         for &(root, mode) in &turn.claims {
@@ -97,6 +106,17 @@ mod tests {
             assert_eq!(second.has_come().unwrap(), together);
             drop(first);
             assert!(second.has_come().unwrap());
+        }
+    }
+
+    #[test]
+    fn claims_on_one_root_take_one_place_that_bars_what_any_of_them_would() {
+        for (second, merged) in [(Mode::Read, Mode::Read), (Mode::Write(1), Mode::Alone)] {
+            let (root, other) = (Root::new(), Root::new());
+            let claims = [(&root, Mode::Read), (&other, Mode::Read), (&root, second)];
+            let turn = Turn::request(claims.map(Some));
+            assert_eq!(*lock(&other.turns), [(turn.place, Mode::Read)]);
+            assert_eq!(*lock(&root.turns), [(turn.place, merged)]);
         }
     }
 
