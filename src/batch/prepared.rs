@@ -77,10 +77,7 @@ impl<'a> Batch<'a> {
             .map(plan_long)
             .collect::<Result<_>>()?;
 
-        let alternate = pieces.first().is_some_and(|piece| {
-            let [src, dst] = piece.members.map(|member| &members[member as usize]);
-            src.shares_gpu_with(dst)
-        });
+        let alternate = mostly_alternate(&pieces, &members);
         // Padding adds up to 15 bytes to a piece.
         let mut pace =
             Pace::packed(pieces.iter().map(|piece| piece.len + 15).sum(), slot, alternate);
@@ -117,6 +114,17 @@ impl<'a> Batch<'a> {
             borrows,
         })
     }
+}
+
+/// Whether most of the bytes go between two contexts of one GPU.
+fn mostly_alternate(pieces: &[Piece], members: &[Arc<Storage>]) -> bool {
+    let mut bytes = [0, 0];
+    for alike in pieces.chunk_by(|a, b| a.members == b.members) {
+        let [src, dst] = alike[0].members.map(|member| &members[member as usize]);
+        bytes[usize::from(src.shares_gpu_with(dst))] +=
+            alike.iter().map(|piece| piece.len).sum::<usize>();
+    }
+    bytes[1] > bytes[0]
 }
 
 /// One storage that spans all the host slices. Their addresses become offsets in it.
