@@ -137,8 +137,7 @@ impl Device {
         }
         #[cfg(feature = "cuda")]
         if !matches!(placement, Placement::Plain)
-            && let Some(imported) =
-                self.engine.0.peers.share(&self.context, bytes, self.engine.0.forced)
+            && let Some(imported) = self.engine.0.peers.share(&self.context, bytes)
         {
             return Ok((imported.mem, Some(Backing::Shared(imported.shared))));
         }

@@ -22,9 +22,9 @@ use crate::units::MIB;
 /// Devices that take part in collectives together, from [`Engine::group`].
 ///
 /// Each collective is submitted as one [`Transfer`], whose report counts the bytes of all its
-/// copies. A list of buffers has one for each device, in the group's order. A destination may be
-/// the very source that it would be filled from; any other overlap is refused, as are lengths that
-/// do not fit, before anything moves.
+/// copies and names one pair's route. A list of buffers has one for each device, in the group's
+/// order. A destination may be the very source that it would be filled from; any other overlap is
+/// refused, as are lengths that do not fit, before anything moves.
 ///
 /// ```
 /// use clferry::Reduction;

@@ -32,10 +32,12 @@ impl Planned {
     async fn settle(&self, task: &Task) -> Result<Method> {
         let Some((link, engine)) = self.proviso.as_deref() else { return Ok(self.method) };
         task.until(|| Ok(link.is_settled().then_some(()))).await?;
-        Ok(engine.plan_copy(self.operation, self.src.clone(), self.dst.clone())?.method)
+        let method = engine.plan_copy(self.operation, self.src.clone(), self.dst.clone())?.method;
+        task.takes(method.route, self.method.route);
+        Ok(method)
     }
 
-    /// As a part of something larger.
+    /// As all of the task's work, or a part of it.
     pub async fn run(&self, task: &Task) -> Result<()> {
         route::copy(task, &self.src, &self.dst, self.settle(task).await?).await
     }
@@ -202,11 +204,7 @@ impl Engine {
             if bytes == 0 {
                 return Ok(());
             }
-            let method = copy.settle(&task).await?;
-            if method.route != route {
-                let _ = task.rerouted.set(method.route);
-            }
-            route::copy(&task, &copy.src, &copy.dst, method).await
+            copy.run(&task).await
         })
     }
 }

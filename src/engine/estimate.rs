@@ -5,7 +5,8 @@ use std::time::Duration;
 use super::Engine;
 use crate::device::{Device, Placement};
 use crate::error::Result;
-use crate::plan::route::{Route, choose};
+use crate::peer::Link;
+use crate::plan::route::{Ends, Route, choose};
 use crate::storage::View;
 
 /// What [`Engine::estimate`] expects of a copy.
@@ -37,10 +38,11 @@ impl Engine {
             self.check_owns(&device.engine).and_then(|()| device.unfilled(0, Placement::Plain))
         });
         let (src, dst) = (src?, dst?);
-        let mut ends = self.settled_ends(&src, &dst);
         // The stand-ins are plain, but buffers worth a peer copy would be shared.
-        ends.peer =
-            self.0.peers.between(&src.storage, &dst.storage, bytes, false).map(|peer| peer.0);
+        let between = || self.0.peers.between(&src.storage, &dst.storage, bytes, false);
+        between().and_then(|(_, unsettled)| unsettled).inspect(Link::settle);
+        let peer = between().map(|(peer, _)| peer);
+        let ends = Ends { peer, ..src.storage.towards(&dst.storage) };
         let tuning = self.tuning(&src.storage, &dst.storage);
         let route = choose(&ends, bytes, &tuning, self.0.forced)?;
         let time = Duration::try_from_secs_f64(tuning.seconds(route, &ends, bytes))

@@ -83,7 +83,7 @@ impl Engine {
             #[cfg(feature = "cuda")]
             cuda: crate::route::CudaContexts::new(settings.trust == crate::peer::Trust::Blindly),
             #[cfg(feature = "cuda")]
-            leak_limit: crate::route::LeakLimit(settings.leak_mib),
+            leak_limit: crate::route::LeakLimit::new(settings.leak_mib, settings.route),
         };
         let scheduler = Scheduler::start(means, settings.timeout)?;
         Ok(Self(Arc::new(Core {

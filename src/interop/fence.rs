@@ -79,7 +79,7 @@ impl Fence {
             let outcome = copy.try_wait();
             task.arrived(copy.bytes_done() - task.bytes());
             outcome.map_or(Poll::Pending, |outcome| {
-                Poll::Ready(outcome.map(|report| _ = task.rerouted.set(report.route)))
+                Poll::Ready(outcome.map(|report| task.takes(report.route, self.copy.method.route)))
             })
         })
         .await

@@ -26,18 +26,12 @@ impl Access {
         self.means.leak_limit
     }
 
-    pub fn share(
-        &self,
-        context: &Context,
-        bytes: usize,
-        forced: bool,
-        warn: bool,
-    ) -> Option<Imported> {
+    pub fn share(&self, context: &Context, bytes: usize, warn: bool) -> Option<Imported> {
         let gpu = context.info();
         if gpu.cuda_ordinal.is_none()
             || !context.single_device
             || bytes < Shared::granule(gpu).ok()?
-            || !(forced || self.leak_limit().allows(bytes))
+            || !self.leak_limit().allows(bytes)
         {
             return None;
         }

@@ -51,7 +51,7 @@ impl Peers {
         (self.trust != Trust::Never).then_some(self.patience)
     }
 
-    /// How the peer route stands for a copy of `bytes`, and its link if that has yet to be probed.
+    /// How the peer route stands for a copy of `bytes`, and its link if the copy needs that probed.
     /// `plain` is whether an end is a `cl_mem` that CUDA cannot address.
     pub fn between(
         &self,
@@ -68,7 +68,11 @@ impl Peers {
             Trust::Never => peer.refusal = Some("peer routes are turned off"),
             Trust::Blindly => {}
             Trust::AfterProbe => match Link::find(route, sides, self.patience) {
-                Err(unsettled) => return Some((peer, Some(unsettled))),
+                Err(unsettled) => {
+                    // A probe leaks too.
+                    peer.spent = self.is_spent(route, [src, dst], bytes);
+                    return Some((peer, (!peer.spent).then_some(unsettled)));
+                }
                 Ok(Verdict::Refused(reason)) => peer.refusal = Some(reason),
                 Ok(Verdict::Trusted(times)) => peer.measured = Some(times.seconds(windows, bytes)),
             },
@@ -76,9 +80,18 @@ impl Peers {
         #[cfg(feature = "cuda")]
         if route == Route::CudaPeer && peer.refusal.is_none() {
             peer.refusal = self.cuda.enable(src, dst, self.trust == Trust::AfterProbe).err();
-            peer.spent = !self.cuda.leak_limit().allows_at(&[src, dst], bytes);
+            peer.spent = self.is_spent(route, [src, dst], bytes);
         }
         Some((peer, None))
+    }
+
+    #[cfg_attr(not(feature = "cuda"), expect(unused, reason = "only CUDA's route leaks"))]
+    fn is_spent(&self, route: Route, ends: [&Storage; 2], bytes: usize) -> bool {
+        #[cfg(feature = "cuda")]
+        if route == Route::CudaPeer {
+            return !self.cuda.leak_limit().allows_at(&ends, bytes);
+        }
+        false
     }
 
     /// A buffer that CUDA can reach too, if that is wanted, worth it and possible.
@@ -87,10 +100,9 @@ impl Peers {
         &self,
         context: &crate::backend::opencl::Context,
         bytes: usize,
-        forced: Option<Route>,
     ) -> Option<crate::backend::cuda::Imported> {
-        let (forced, warn) = (forced == Some(Route::CudaPeer), self.trust == Trust::AfterProbe);
-        (self.trust != Trust::Never).then(|| self.cuda.share(context, bytes, forced, warn))?
+        let warn = self.trust == Trust::AfterProbe;
+        (self.trust != Trust::Never).then(|| self.cuda.share(context, bytes, warn))?
     }
 }
 

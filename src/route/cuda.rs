@@ -77,7 +77,7 @@ pub async fn copy(task: &Task, src: &View, dst: &View, method: Method) -> Result
 }
 
 async fn stage(task: &Task, [src, dst]: [View; 2]) -> Result<()> {
-    let _ = task.rerouted.set(Route::Staged);
+    task.takes(Route::Staged, Route::CudaPeer);
     let (from, to) =
         (Port::open(task, &src, Lane::Read, false)?, Port::open(task, &dst, Lane::Write, false)?);
     staged::copy(&from, &to, Pace::STAGED.overlapped(src.len, task.means.pool.longest_slot())).await

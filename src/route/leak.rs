@@ -5,14 +5,20 @@
 use std::sync::Once;
 
 use crate::backend::opencl::Ownership;
+use crate::plan::route::Route;
 use crate::storage::Storage;
 use crate::units::MIB;
 
 /// In MiB for the whole process. A copy under a MiB gets a share in proportion to its length.
 #[derive(Clone, Copy)]
-pub struct LeakLimit(pub usize);
+pub struct LeakLimit(usize);
 
 impl LeakLimit {
+    /// An engine that forces the route has no other to give way to, and so no limit.
+    pub fn new(mib: usize, forced: Option<Route>) -> Self {
+        Self(if forced == Some(Route::CudaPeer) { usize::MAX } else { mib })
+    }
+
     fn covers(self, leaked: usize, bytes: usize) -> bool {
         leaked < bytes.min(MIB).saturating_mul(self.0)
     }

@@ -36,8 +36,8 @@ pub struct Task {
     pub account: Account,
     /// Its number in the timeline, if there is one.
     pub id: u64,
-    /// Set if the route is not the one that was planned at submission.
-    pub rerouted: OnceLock<Route>,
+    /// A route that was planned, and the one taken in its place.
+    rerouted: OnceLock<[Route; 2]>,
     stop: AtomicBool,
     bytes: AtomicUsize,
     steps: AtomicU64,
@@ -71,6 +71,21 @@ impl Task {
             lending: AtomicUsize::new(0),
             waiting_on: Mutex::new(None),
         }
+    }
+
+    /// Notes which route a copy takes, be it all of this work or a part.
+    pub fn takes(&self, taken: Route, planned: Route) {
+        if taken != planned {
+            let _ = self.rerouted.set([planned, taken]);
+        }
+    }
+
+    /// What has become of a planned route.
+    pub fn route_in_place_of(&self, planned: Route) -> Route {
+        self.rerouted
+            .get()
+            .filter(|change| change[0] == planned)
+            .map_or(planned, |change| change[1])
     }
 
     /// Tells the route to begin nothing more.

@@ -124,7 +124,7 @@ impl Job {
     }
 
     pub fn route(&self) -> Route {
-        self.task.rerouted.get().copied().unwrap_or(self.spec.route)
+        self.task.route_in_place_of(self.spec.route)
     }
 
     /// Whether nothing earlier holds it back any more.

@@ -121,6 +121,19 @@ cuda_test!(
 
 cuda_test!(
     2,
+    "drops:0>1",
+    "",
+    fn a_collective_that_meets_a_refused_probe_reports_staged() {
+        let ((engine, a, b), data) = (setup(), noise(1, 4 * MIB));
+        let buffers = [a.upload(&data).unwrap(), b.alloc(data.len()).unwrap()];
+        let broadcast = engine.group(&[a, b]).unwrap().broadcast(&buffers[0], &buffers).unwrap();
+        assert_eq!((broadcast.wait().unwrap().route, cuda_count("fired")), (Route::Staged, 1));
+        assert_holds(&buffers[1], &data);
+    }
+);
+
+cuda_test!(
+    2,
     "hangs:0>1",
     "",
     fn a_copy_that_never_ends_is_abandoned_with_the_probes_own_contexts() {
