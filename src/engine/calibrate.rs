@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::copy::pair_key;
+use super::copy::{pair_key, settled};
 use super::{Engine, Planned};
 use crate::device::{Device, Placement};
 use crate::error::Result;
@@ -95,7 +95,7 @@ impl<'a> Trial<'a> {
     }
 
     pub fn between(engine: &'a Engine, src: View, dst: View) -> Self {
-        Self { engine, ends: engine.settled_ends(&src, &dst), src, dst }
+        Self { engine, ends: settled(|| engine.ends(&src, &dst)), src, dst }
     }
 
     fn method(&self, route: Route, len: usize, tuning: &Tuning) -> Result<Method> {

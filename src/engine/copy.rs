@@ -43,6 +43,12 @@ impl Planned {
     }
 }
 
+/// The ends, after waiting for a probe if they need one.
+pub(super) fn settled(ends: impl Fn() -> (Ends, Option<Link>)) -> Ends {
+    ends().1.inspect(Link::settle);
+    ends().0
+}
+
 pub(super) fn pair_key(ends: [Option<&DeviceInfo>; 2]) -> [usize; 2] {
     ends.map(|info| info.map_or(0, |info| std::ptr::from_ref(info) as usize))
 }
@@ -95,7 +101,8 @@ impl Engine {
     /// ```
     pub fn explain<T>(&self, src: &Buffer<T>, dst: &Buffer<T>) -> Result<Vec<Candidate>> {
         let (src, dst) = self.matched(&src.extent, &dst.extent)?;
-        let (ends, tuning) = (self.settled_ends(src, dst), self.tuning(&src.storage, &dst.storage));
+        let (ends, tuning) =
+            (settled(|| self.ends(src, dst)), self.tuning(&src.storage, &dst.storage));
         Ok(explain(&ends, src.len, &tuning, self.0.forced))
     }
 
@@ -122,22 +129,23 @@ impl Engine {
 
     /// Also gives the link, if its peer route has yet to be probed.
     pub(super) fn ends(&self, src: &View, dst: &View) -> (Ends, Option<Link>) {
-        let ends = src.storage.towards(&dst.storage);
-        match self.0.peers.between(
-            &src.storage,
-            &dst.storage,
-            src.len,
-            src.storage.needs_window() || dst.storage.needs_window(),
-        ) {
+        let plain = src.storage.needs_window() || dst.storage.needs_window();
+        self.ends_for(&src.storage, &dst.storage, src.len, plain)
+    }
+
+    /// As `ends`, for a copy of any length. `plain` is whether an end would need a window.
+    pub(super) fn ends_for(
+        &self,
+        src: &Storage,
+        dst: &Storage,
+        bytes: usize,
+        plain: bool,
+    ) -> (Ends, Option<Link>) {
+        let ends = src.towards(dst);
+        match self.0.peers.between(src, dst, bytes, plain) {
             Some((peer, unsettled)) => (Ends { peer: Some(peer), ..ends }, unsettled),
             None => (ends, None),
         }
-    }
-
-    /// Waits for a probe, if one is needed.
-    pub(crate) fn settled_ends(&self, src: &View, dst: &View) -> Ends {
-        self.ends(src, dst).1.inspect(Link::settle);
-        self.ends(src, dst).0
     }
 
     pub(crate) fn copy_views(

@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use super::Engine;
+use super::copy::settled;
 use crate::device::{Device, Placement};
 use crate::error::Result;
-use crate::peer::Link;
-use crate::plan::route::{Ends, Route, choose};
+use crate::plan::route::{Route, choose};
 use crate::storage::View;
 
 /// What [`Engine::estimate`] expects of a copy.
@@ -39,10 +39,7 @@ impl Engine {
         });
         let (src, dst) = (src?, dst?);
         // The stand-ins are plain, but buffers worth a peer copy would be shared.
-        let between = || self.0.peers.between(&src.storage, &dst.storage, bytes, false);
-        between().and_then(|(_, unsettled)| unsettled).inspect(Link::settle);
-        let peer = between().map(|(peer, _)| peer);
-        let ends = Ends { peer, ..src.storage.towards(&dst.storage) };
+        let ends = settled(|| self.ends_for(&src.storage, &dst.storage, bytes, false));
         let tuning = self.tuning(&src.storage, &dst.storage);
         let route = choose(&ends, bytes, &tuning, self.0.forced)?;
         let time = Duration::try_from_secs_f64(tuning.seconds(route, &ends, bytes))
