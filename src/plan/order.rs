@@ -4,7 +4,7 @@
 //! that would wait for very many others waits for one *join* that stands for them all, which keeps
 //! the number of edges near the number of pieces of work.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use rustc_hash::FxHashMap;
@@ -45,6 +45,8 @@ struct Lone {
 struct Graph {
     nodes: FxHashMap<Ticket, Node>,
     last: Ticket,
+    /// The unfinished work that was added as exact.
+    exact: BTreeSet<Ticket>,
 }
 
 #[derive(Default)]
@@ -53,8 +55,8 @@ struct Node {
     followers: SmallVec<[Ticket; 2]>,
     roots: SmallVec<[u64; 2]>,
     is_join: bool,
-    /// No merge may make work wait for this that does not conflict with it.
-    exact: bool,
+    /// The latest exact work that this is, or waits for by any path; or else 0.
+    last_exact: Ticket,
     awaited_as_writer: bool,
 }
 
@@ -119,7 +121,7 @@ impl Order {
         }
         let roots = touches.clone().map(|touch| touch.root).collect();
         let (ticket, blocked) =
-            self.graph.insert(Node { roots, exact, ..Node::default() }, blockers);
+            self.graph.insert(Node { roots, ..Node::default() }, blockers, exact);
         for touch in touches {
             let ledger = self.ledgers.entry(touch.root).or_default();
             ledger.users += 1;
@@ -140,6 +142,7 @@ impl Order {
             return freed;
         }
         let mut finished: SmallVec<[Ticket; 2]> = [ticket].into_iter().collect();
+        self.graph.exact.remove(&ticket);
         while let Some(node) = finished.pop().and_then(|done| self.graph.nodes.remove(&done)) {
             for follower in node.followers {
                 let Some(waiting) = self.graph.nodes.get_mut(&follower) else { continue };
@@ -178,12 +181,14 @@ impl Graph {
         self.nodes.contains_key(&ticket)
     }
 
+    /// Whether it may be, or wait for, unfinished exact work. No merge may then spread it.
     fn is_exact(&self, ticket: Ticket) -> bool {
-        self.nodes.get(&ticket).is_some_and(|node| node.exact)
+        let behind = |&first| self.nodes.get(&ticket).is_some_and(|node| node.last_exact >= first);
+        self.exact.first().is_some_and(behind)
     }
 
     /// Also says whether any of the blockers is unfinished.
-    fn insert(&mut self, mut node: Node, blockers: Vec<Ticket>) -> (Ticket, bool) {
+    fn insert(&mut self, mut node: Node, blockers: Vec<Ticket>, exact: bool) -> (Ticket, bool) {
         self.last += 1;
         for blocker in blockers {
             if let Some(earlier) = self.nodes.get_mut(&blocker)
@@ -191,7 +196,12 @@ impl Graph {
             {
                 earlier.followers.push(self.last);
                 node.blockers += 1;
+                node.last_exact = node.last_exact.max(earlier.last_exact);
             }
+        }
+        if exact {
+            node.last_exact = self.last;
+            self.exact.insert(self.last);
         }
         let blocked = node.blockers > 0;
         self.nodes.insert(self.last, node);
@@ -203,10 +213,7 @@ impl Graph {
         let live: Vec<_> = tickets.filter(|&ticket| self.is_live(ticket)).collect();
         match live[..] {
             [] | [_] => live.first().copied(),
-            _ => {
-                let exact = live.iter().any(|&ticket| self.is_exact(ticket));
-                Some(self.insert(Node { is_join: true, exact, ..Node::default() }, live).0)
-            }
+            _ => Some(self.insert(Node { is_join: true, ..Node::default() }, live, false).0),
         }
     }
 }
@@ -341,7 +348,7 @@ mod tests {
             }
         }
         assert!(live.is_empty() && order.ledgers.is_empty() && order.graph.nodes.is_empty());
-        assert!(order.lone.is_none());
+        assert!(order.lone.is_none() && order.graph.exact.is_empty());
     }
 
     fn steps(
@@ -382,15 +389,35 @@ mod tests {
         assert!(edges < 16 * N, "{edges}");
     }
 
+    /// Exact work, then a chain of `links` that ends in byte 0 of root 0, then writes to many other
+    /// bytes of that root. It gives the exact work's ticket and the writes'.
+    fn behind_exact_work(order: &mut Order, links: u64) -> (Ticket, Vec<Ticket>) {
+        let exact = order.add([touch(links, 0..1, true)].into_iter(), true).0;
+        for root in (0..links).rev() {
+            order.add([touch(root + 1, 0..1, false), touch(root, 0..1, true)].into_iter(), false);
+        }
+        let write = |i| order.add([touch(0, i..i + 1, true)].into_iter(), false).0;
+        (exact, (1..200).map(write).collect())
+    }
+
     #[test]
-    fn a_merge_never_spreads_exact_work_over_other_bytes() {
+    fn a_merge_never_spreads_exact_work_or_what_waits_for_it_over_other_bytes() {
+        for links in 0..3 {
+            let mut order = Order::default();
+            let (_, writes) = behind_exact_work(&mut order, links);
+            order.add([touch(0, 0..999, false)].into_iter(), false);
+            writes.into_iter().for_each(|ticket| drop(order.finish(ticket)));
+            assert!(order.add([touch(0, 50..51, false)].into_iter(), false).1, "{links}");
+        }
+    }
+
+    #[test]
+    fn merging_resumes_once_the_exact_work_has_finished() {
         let mut order = Order::default();
-        order.add([touch(1, 0..1, false)].into_iter(), true);
-        let writes = (1..200).map(|i| touch(1, i..i + 1, true));
-        let later = writes.chain([touch(1, 0..999, false)]);
-        let tickets: Vec<_> = later.map(|touch| order.add([touch].into_iter(), false).0).collect();
-        tickets.into_iter().for_each(|ticket| drop(order.finish(ticket)));
-        assert!(order.add([touch(1, 900..999, true)].into_iter(), false).1);
+        let (exact, _) = behind_exact_work(&mut order, 2);
+        order.finish(exact);
+        order.add([touch(0, 0..999, false)].into_iter(), false);
+        assert_eq!(order.ledgers[&0].segments.len(), 1);
     }
 
     #[test]
