@@ -126,11 +126,12 @@ impl<'a> Trial<'a> {
                 break;
             }
             for (&(len, method), samples) in cases.iter().zip(&mut samples) {
-                if len <= MIB {
-                    // A short copy after a long one finds the caches cold.
-                    self.time(len, method)?;
+                // Short copies after a long one find the caches cold, and speed up for several runs.
+                let warm_ups = (MIB / len).min(4);
+                (0..warm_ups).try_for_each(|_| self.time(len, method).map(drop))?;
+                for _ in 0..warm_ups.max(1) {
+                    samples.push(self.time(len, method)?);
                 }
-                samples.push(self.time(len, method)?);
             }
         }
         let median = |mut samples: Vec<f64>| {
