@@ -26,6 +26,7 @@ mod collective;
 mod device;
 mod engine;
 mod error;
+mod exit;
 mod feed;
 mod ffi;
 mod interop;

@@ -7,6 +7,7 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use crate::error::Result;
+use crate::exit;
 use crate::schedule::{Job, Report, Scheduler};
 
 /// A copy or a kernel that has been submitted.
@@ -23,6 +24,22 @@ use crate::schedule::{Job, Report, Scheduler};
 ///     println!("{} bytes so far", transfer.bytes_done());
 /// }
 /// assert_eq!(transfer.wait()?.bytes, 64);
+/// # Ok::<(), clferry::Error>(())
+/// ```
+///
+/// In any executor:
+///
+/// ```
+/// # let engine = clferry::Engine::new()?;
+/// # let device = engine.open("0")?;
+/// # let (x, y) = (device.upload(&[1u8; 64])?, device.alloc::<u8>(64)?);
+/// let moved = async { Ok::<_, clferry::Error>(engine.copy(&x, &y)?.await?.bytes) };
+/// # let (mut moved, waker) = (std::pin::pin!(moved), std::task::Waker::noop());
+/// # let bytes = loop {
+/// #     let polled = moved.as_mut().poll(&mut std::task::Context::from_waker(waker));
+/// #     if let std::task::Poll::Ready(bytes) = polled { break bytes? }
+/// # };
+/// # assert_eq!(bytes, 64);
 /// # Ok::<(), clferry::Error>(())
 /// ```
 #[derive(Clone)]
@@ -48,9 +65,7 @@ impl Transfer {
 
     /// How the work ended, or `None` if it has not. It does not wait.
     pub fn try_wait(&self) -> Option<Result<Report>> {
-        if self.job.is_admitted() {
-            self.scheduler.drive(&self.job);
-        }
+        self.scheduler.glance(&self.job);
         self.job.outcome()
     }
 
@@ -59,6 +74,18 @@ impl Transfer {
     /// It then ends with [`Error::Cancelled`](crate::Error::Cancelled), unless it was too far along
     /// to stop. If it had begun to write, or later work was already waiting for it, its whole
     /// destination is unreadable until written again; otherwise the old contents stand.
+    ///
+    /// ```
+    /// # let engine = clferry::Engine::new()?;
+    /// # let device = engine.open("0")?;
+    /// # let (x, y) = (device.upload(&[1u8; 64])?, device.alloc::<u8>(64)?);
+    /// let transfer = engine.copy(&x, &y)?;
+    /// if transfer.try_wait().is_none() {
+    ///     transfer.cancel();
+    /// }
+    /// assert!(matches!(transfer.wait(), Ok(_) | Err(clferry::Error::Cancelled)));
+    /// # Ok::<(), clferry::Error>(())
+    /// ```
     pub fn cancel(&self) {
         self.scheduler.cancel(&self.job);
     }
@@ -76,6 +103,9 @@ impl Future for Transfer {
         let outcome = self.try_wait().or_else(|| self.job.outcome_or_wake(context.waker()));
         outcome.map(Poll::Ready).unwrap_or_else(|| {
             self.scheduler.nudge(true);
+            if exit::Stage::Halted.is_reached() {
+                context.waker().wake_by_ref();
+            }
             Poll::Pending
         })
     }

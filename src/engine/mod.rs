@@ -77,7 +77,7 @@ impl Engine {
         // Load the drivers first: the scheduler's exit handler must come after theirs.
         let _ = devices();
         let means = Means {
-            pool: Pool::new(settings.pinned_budget),
+            pool: Pool::new(settings.pinned_budget, settings.timeout),
             threads: Threads::new(settings.copy_threads),
             trace: settings.trace.as_deref().map(Trace::open).transpose()?,
             #[cfg(feature = "cuda")]
@@ -195,11 +195,18 @@ impl fmt::Debug for Engine {
 /// | Selector | Device |
 /// |---|---|
 /// | `2` | that index in [`devices`] |
-/// | `gpu:0`, `cpu:0` | the first of that kind |
+/// | `gpu:0`, `cpu:0`, `other:0` | the first of that kind; `gpu` alone means `gpu:0`, and so on |
 /// | `nvidia:1`, `amd:0`, `intel:0` | counted among that maker's, GPUs first |
 /// | `3090` | the only one with this in its name |
 /// | a UUID, or its first eight digits | the one with that UUID |
 /// | `0000:3b:00.0`, `3b:00.0` | the one at that PCI address |
+///
+/// ```
+/// let first = clferry::find("0")?;
+/// println!("{} has {} bytes", first.name, first.memory);
+/// assert!(clferry::find("no such card").is_err());
+/// # Ok::<(), clferry::Error>(())
+/// ```
 ///
 /// # Errors
 /// [`Error::UnknownDevice`] or [`Error::AmbiguousDevice`], which list the candidates.

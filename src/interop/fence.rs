@@ -6,11 +6,13 @@
 use std::future::poll_fn;
 use std::sync::Mutex;
 use std::task::Poll;
+use std::time::Instant;
 
 use super::Queue;
 use crate::backend::opencl::{Event, Latch};
 use crate::engine::{Engine, Planned};
 use crate::error::{Error, Result};
+use crate::exit::{HoldingQueues, Stage};
 use crate::route::Task;
 use crate::schedule::{Class, Spec};
 use crate::storage::{Access, registry};
@@ -24,12 +26,14 @@ struct Fence {
     queues: Vec<Queue>,
     copy: Planned,
     engine: Engine,
+    _leave: HoldingQueues,
 }
 
 /// Returns the transfer, and the event of the barrier in the last of `queues`. `on_failure` runs
 /// before the barriers open.
 pub fn enqueue(
     engine: &Engine,
+    leave: HoldingQueues,
     copy: Planned,
     mut queues: Vec<Queue>,
     awaited: Vec<Event>,
@@ -44,7 +48,8 @@ pub fn enqueue(
     let (route, bytes, accesses) =
         (copy.method.route, copy.src.len, queues.iter().map(turn).collect());
     let spec = Spec { operation: "copy", route, bytes, class: Class::Fence, accesses };
-    let mut fence = Fence { latches: Vec::new(), awaited, queues, copy, engine: engine.clone() };
+    let mut fence =
+        Fence { latches: Vec::new(), awaited, queues, copy, engine: engine.clone(), _leave: leave };
 
     let _fencing = lock(&FENCING);
     for queue in &fence.queues {
@@ -66,20 +71,30 @@ pub fn enqueue(
 
 impl Fence {
     async fn pass(&self, task: &Task) -> Result<()> {
+        let go_on = || {
+            if Stage::Impatient.is_reached() {
+                task.stop();
+            }
+            task.go_on()
+        };
         for event in &self.awaited {
-            task.until(|| Ok(event.is_complete()?.then_some(()))).await?;
+            task.until(|| Ok(go_on().and_then(|()| event.is_complete())?.then_some(()))).await?;
         }
         // Only now does the copy join the order: earlier, it could hold up the very transfer
         // that the app's work is waiting for.
+        let submitted = Instant::now();
         let copy = self.engine.submit_copy(self.copy.clone())?;
         poll_fn(|_| {
-            if task.go_on().is_err() {
+            if go_on().is_err() {
                 copy.cancel();
             }
             let outcome = copy.try_wait();
             task.arrived(copy.bytes_done() - task.bytes());
             outcome.map_or(Poll::Pending, |outcome| {
-                Poll::Ready(outcome.map(|report| task.takes(report.route, self.copy.method.route)))
+                Poll::Ready(outcome.map(|report| {
+                    task.takes(report.route, self.copy.method.route);
+                    task.late_start.get_or_init(|| submitted + report.queued);
+                }))
             })
         })
         .await

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 
 use crate::device::{Device, Placement};
 use crate::error::Result;
-use crate::schedule::before_exit;
+use crate::exit::before_exit;
 use crate::storage::{Backing, OnDevice, registry};
 
 impl Device {

@@ -10,6 +10,7 @@ use crate::backend::opencl::Event;
 use crate::buffer::Buffer;
 use crate::engine::{Engine, Planned};
 use crate::error::{Error, Result};
+use crate::exit::HoldingQueues;
 use crate::schedule::Report;
 use crate::transfer::Transfer;
 use crate::units::add;
@@ -95,6 +96,24 @@ impl Engine {
     /// The app may release its handles right after the call. On drivers other than NVIDIA's and
     /// PoCL, where holding a queue is untested, the call blocks until the copy has ended.
     ///
+    /// ```
+    /// # let engine = clferry::Engine::new()?;
+    /// # let (a, b) = (engine.open("0")?, engine.open("0")?);
+    /// # let (x, y) = (a.upload(&[1u8, 2])?, b.alloc::<u8>(2)?);
+    /// # let queue = |on: &clferry::Device| unsafe { cl_sys::clCreateCommandQueue(on.raw_context(), on.raw_device(), 0, &mut 0) };
+    /// # let src = clferry::RawEnd { queue: queue(&a), mem: x.raw(), offset: 0 };
+    /// # let dst = clferry::RawEnd { queue: queue(&b), mem: y.raw(), offset: 0 };
+    /// // SAFETY: the handles are live, and no other queue uses the buffers.
+    /// let enqueued = unsafe { engine.enqueue_copy_raw(src, dst, 2, &[]) }?;
+    /// let (transfer, event) = (enqueued.transfer.clone(), enqueued.into_event());
+    /// // Enqueue kernels behind it, or behind `event`, and only then ask how it went.
+    /// transfer.wait()?;
+    /// // SAFETY: the event is ours.
+    /// unsafe { cl_sys::clReleaseEvent(event) };
+    /// # assert_eq!(y.to_vec()?, [1, 2]);
+    /// # Ok::<(), clferry::Error>(())
+    /// ```
+    ///
     /// # Safety
     /// As for [`copy_raw`](Self::copy_raw), until the copy has ended.
     pub unsafe fn enqueue_copy_raw(
@@ -125,13 +144,17 @@ impl Engine {
         let awaited: Vec<_> = wait_list.iter().map(adopt).collect::<Result<_>>().map_err(|_| {
             refused(CL_INVALID_EVENT_WAIT_LIST, "an event of the wait list is not valid")
         })?;
-        if queues.iter().all(|queue| queue.device().info().quirks.barriers_tested) {
+        if queues.iter().all(|queue| queue.device().info().quirks.barriers_tested)
+            && let Some(leave) = HoldingQueues::ask()
+        {
             // SAFETY: the caller's promise.
             let kept = unsafe { vec![self.adopt_queue(src.queue)?, self.adopt_queue(dst.queue)?] };
-            let (transfer, event) = fence::enqueue(self, copy, kept, awaited, on_failure)?;
+            let (transfer, event) = fence::enqueue(self, leave, copy, kept, awaited, on_failure)?;
             return Ok(Enqueued { transfer, event: event.expect("there is a queue") });
         }
-        awaited.iter().try_for_each(Event::wait)?;
+        for event in &awaited {
+            event.wait().or_else(|error| event.is_complete().and(Err(error)))?;
+        }
         queues.iter().try_for_each(Queue::finish)?;
         let transfer = self.submit_copy(copy)?;
         let _ = transfer.wait().inspect_err(on_failure);

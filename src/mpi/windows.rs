@@ -12,9 +12,9 @@ use crate::backend::cuda::{Context, Memory, Shared};
 use crate::backend::info::DeviceInfo;
 use crate::engine::{Engine, Trial};
 use crate::error::{Error, Result};
+use crate::exit::before_exit;
 use crate::peer::kit::{self, Sample};
 use crate::plan::route::Route;
-use crate::schedule::before_exit;
 use crate::storage::{Place, View};
 use crate::units::MIB;
 

@@ -8,8 +8,8 @@ use super::kit::{HUNG, LONGEST_PROBE};
 use super::probe::{self, Times};
 use crate::backend::info::DeviceInfo;
 use crate::error::Error;
+use crate::exit::before_exit;
 use crate::plan::route::Route;
-use crate::schedule::before_exit;
 use crate::storage::Storage;
 use crate::sync::lock;
 

@@ -1,6 +1,7 @@
 //! The shared pool of pinned host memory: slabs that grow to a budget, lent out as slots.
 
 mod block;
+mod errand;
 mod free_list;
 mod pinner;
 
@@ -9,12 +10,14 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
 
 pub use self::block::Block;
 use self::free_list::FreeList;
 pub use self::pinner::{Pinner, User};
 use crate::backend::span::Span;
 use crate::error::{Error, Result};
+use crate::exit::Stage;
 use crate::sync::{lock, unique_id};
 use crate::units::{MIB, PAGE};
 
@@ -24,10 +27,14 @@ const SLAB: usize = 16 * MIB;
 /// Room for two slots of one page.
 pub const SMALLEST_BUDGET: usize = 2 * PAGE;
 
+/// Pinning gets this on top of the engine's timeout, since it may have to make a context first.
+const GRACE: Duration = Duration::from_secs(5);
+
 pub struct Pool {
-    pub pinner: Pinner,
+    pub pinner: Arc<Pinner>,
     budget: usize,
-    state: Mutex<State>,
+    timeout: Option<Duration>,
+    state: Arc<Mutex<State>>,
 }
 
 #[derive(Default)]
@@ -66,8 +73,13 @@ pub struct Account {
 }
 
 impl Pool {
-    pub fn new(budget: usize) -> Self {
-        Self { pinner: Pinner::default(), budget: budget / PAGE * PAGE, state: Mutex::default() }
+    pub fn new(budget: usize, timeout: Option<Duration>) -> Self {
+        Self {
+            pinner: Arc::default(),
+            budget: budget / PAGE * PAGE,
+            timeout,
+            state: Arc::default(),
+        }
     }
 
     /// The longest slot. Two always fit, so that a read can overlap a write.
@@ -185,13 +197,15 @@ impl<'a> Request<'a> {
         } else if let Some(idle) = find(&|slab| slab.free.is_idle()) {
             let slab = state.slabs.remove(idle);
             let size = slab.block.span().len();
-            self.prepare(state, size, || {
-                self.pool.pinner.register(&slab.block, self.users);
+            self.prepare(state, size, |pinner, users| {
+                pinner.register(&slab.block, users);
                 Ok(slab.block)
             })
         } else if room >= len {
             state.size += room;
-            self.prepare(state, room, || self.pool.pinner.allocate(room, self.users).map(Arc::new))
+            self.prepare(state, room, move |pinner, users| {
+                pinner.allocate(room, users).map(Arc::new)
+            })
         } else if let Some(unpinned) = find(&|_| true) {
             Ok(self.lend(&mut state, unpinned))
         } else if let Some(short) = state.slabs.iter().position(|slab| slab.free.is_idle())
@@ -214,18 +228,45 @@ impl<'a> Request<'a> {
         &self,
         mut state: MutexGuard<'_, State>,
         size: usize,
-        make: impl FnOnce() -> Result<Arc<Block>>,
+        make: impl FnOnce(&Pinner, &[User]) -> Result<Arc<Block>> + Send + 'static,
     ) -> Result<Option<Slot<'a>>> {
         state.line.pop_front();
         state.lent += size;
         drop(state);
-        let block = make();
+        let block = self.pin_in_time(size, make)?;
         let mut state = lock(&self.pool.state);
         state.lent -= size;
         let block = block.inspect_err(|_| state.size -= size)?;
         state.slabs.push(Slab { block, free: FreeList::new(size) });
         let last = state.slabs.len() - 1;
         Ok(self.lend(&mut state, last))
+    }
+
+    /// The outer error is a timeout. The slab's bytes are then set aside until the device answers.
+    fn pin_in_time(
+        &self,
+        size: usize,
+        make: impl FnOnce(&Pinner, &[User]) -> Result<Arc<Block>> + Send + 'static,
+    ) -> Result<Result<Arc<Block>>> {
+        let Pool { pinner, timeout, state, .. } = self.pool;
+        let can_time_out = !self.users.is_empty() && !Stage::Begun.is_reached();
+        let Some(after) = timeout.filter(|_| can_time_out).map(|time| time.saturating_add(GRACE))
+        else {
+            return Ok(make(pinner, self.users));
+        };
+        let (pinner, users, books) = (pinner.clone(), self.users.to_vec(), Arc::downgrade(state));
+        let returned = move || {
+            let Some(books) = books.upgrade() else { return };
+            let state = &mut *lock(&books);
+            for bytes in [&mut state.size, &mut state.lent, &mut state.set_aside] {
+                *bytes -= size;
+            }
+        };
+        let abandoned = || lock(state).set_aside += size;
+        errand::run(after, move || make(&pinner, &users), abandoned, returned).ok_or_else(|| {
+            let devices: Vec<_> = self.users.iter().map(|user| user.info().to_string()).collect();
+            Error::TimedOut { operation: "pinning", device: devices.join(" or "), after }
+        })
     }
 
     fn lend(&self, state: &mut State, slab: usize) -> Option<Slot<'a>> {
@@ -285,7 +326,7 @@ mod tests {
 
     #[test]
     fn past_the_budget_requests_wait_and_are_served_in_order() {
-        let (pool, account) = (Pool::new(2 * PAGE + 100), Account::default());
+        let (pool, account) = (Pool::new(2 * PAGE + 100, None), Account::default());
         let held = [take(&pool, &account).unwrap(), take(&pool, &account).unwrap()];
         let (first, second) = (pool.request(1, &[], &account), pool.request(1, &[], &account));
         assert!(first.poll().unwrap().is_none());
@@ -301,7 +342,7 @@ mod tests {
 
     #[test]
     fn short_replacement_slabs_make_way_for_a_long_slot() {
-        let (pool, accounts) = (Pool::new(10 * PAGE), <[Account; 3]>::default());
+        let (pool, accounts) = (Pool::new(10 * PAGE, None), <[Account; 3]>::default());
         let take = |pages: usize, account: usize| {
             pool.request(pages * PAGE, &[], &accounts[account]).poll().unwrap()
         };
@@ -318,7 +359,7 @@ mod tests {
 
     #[test]
     fn slots_set_aside_are_replaced_up_to_the_cap_and_the_pool_shrinks_back() {
-        let (pool, accounts) = (Pool::new(2 * PAGE), <[Account; 3]>::default());
+        let (pool, accounts) = (Pool::new(2 * PAGE, None), <[Account; 3]>::default());
         let mut stuck = Vec::new();
         for account in &accounts[..2] {
             stuck.extend([0, 1].map(|_| take(&pool, account).unwrap().unwrap()));

@@ -31,6 +31,14 @@ impl User {
         Some(Self { reach: context.reach()?, api: Api::OpenCl(context.clone()) })
     }
 
+    pub(super) fn info(&self) -> &'static DeviceInfo {
+        match &self.api {
+            Api::OpenCl(context) => context.info(),
+            #[cfg(feature = "cuda")]
+            Api::Cuda(context) => context.gpu,
+        }
+    }
+
     #[cfg(feature = "cuda")]
     pub fn of_cuda(context: &Arc<cuda::Context>) -> Self {
         Self { reach: Reach::Cuda, api: Api::Cuda(context.clone()) }

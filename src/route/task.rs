@@ -38,6 +38,8 @@ pub struct Task {
     pub id: u64,
     /// A route that was planned, and the one taken in its place.
     rerouted: OnceLock<[Route; 2]>,
+    /// When it really began, if it was first polled only to wait for an app.
+    pub late_start: OnceLock<Instant>,
     stop: AtomicBool,
     bytes: AtomicUsize,
     steps: AtomicU64,
@@ -63,6 +65,7 @@ impl Task {
             means,
             account: Account::default(),
             rerouted: OnceLock::new(),
+            late_start: OnceLock::new(),
             stop: AtomicBool::new(false),
             bytes: AtomicUsize::new(0),
             steps: AtomicU64::new(0),

@@ -162,8 +162,10 @@ impl Job {
 
     pub(super) fn publish(&self, outcome: Result<()>, began: Option<Instant>) {
         let (route, bytes, elapsed) = (self.route(), self.spec.bytes, self.submitted.elapsed());
+        let began = self.task.late_start.get().copied().or(began);
         let queued = began.map_or(elapsed, |began| began - self.submitted);
-        if let Some(trace) = self.task.means.trace {
+        // A fence's copy is a job of its own.
+        if let Some(trace) = self.task.means.trace.filter(|_| self.spec.class != Class::Fence) {
             let (id, operation, submitted) = (self.task.id, self.spec.operation, self.submitted);
             trace.transfer(Whole {
                 id,

@@ -19,7 +19,6 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
 
-pub use self::background::before_exit;
 pub use self::backoff::Backoff;
 use self::board::Board;
 pub use self::board::Counters;
@@ -27,6 +26,7 @@ use self::drive::Stuck;
 use self::job::Work;
 pub use self::job::{Class, Job, Report, Spec};
 use crate::error::{Error, Result};
+use crate::exit;
 use crate::route::{Means, Task};
 use crate::sync::{lock, pinned};
 
@@ -76,7 +76,7 @@ impl Scheduler {
         if let Some(joiner) = joiner
             && joiner.thread().id() != thread::current().id()
             && self.counters().pending == 0
-            && !background::is_halted()
+            && !exit::Stage::Halted.is_reached()
         {
             let _ = joiner.join();
         }
@@ -143,7 +143,7 @@ impl Scheduler {
             job.attendants.fetch_add(1, SeqCst);
             let mut backoff = Backoff::new();
             loop {
-                let progressed = self.drive(job);
+                let progressed = self.drive(job) | self.drive_if_halted();
                 if job.has_ended() || time_left(deadline).is_zero() {
                     break;
                 }
@@ -160,6 +160,19 @@ impl Scheduler {
         job.outcome()
     }
 
+    /// Drives the job once, if it may run.
+    pub fn glance(&self, job: &Job) {
+        if job.is_admitted() {
+            self.drive(job);
+        }
+        self.drive_if_halted();
+    }
+
+    /// At exit, nobody else drives the work that has the slots and turns which ours needs.
+    fn drive_if_halted(&self) -> bool {
+        exit::Stage::Halted.is_reached() && self.drive_unattended() == Some(true)
+    }
+
     /// Drives the work ahead of `job` for as long as it moves briskly. After that it leaves all to
     /// the background thread, and sleeps until the job ends or, if it is held, is admitted.
     fn help_until(&self, job: &Job, deadline: Option<Instant>, enough: impl Fn() -> bool) {
@@ -167,7 +180,7 @@ impl Scheduler {
         while !enough() && !time_left(deadline).is_zero() {
             let progressed = self.drive_unattended() == Some(true);
             if backoff.get_or_insert_with(Backoff::new).rest(progressed).is_some()
-                && !background::is_halted()
+                && !exit::Stage::Halted.is_reached()
             {
                 self.nudge(true);
                 job.sleep(time_left(deadline), &enough);

@@ -7,7 +7,7 @@ use cl3::event::{
 use super::call::{COMMAND_FAILED, Handle, Kind, failure};
 use super::{Context, Raw};
 use crate::backend::info::DeviceInfo;
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// Unlike `Commands`, it can be dropped unfinished.
 #[derive(Debug)]
@@ -33,12 +33,16 @@ impl Event {
         cl_value!(self.0.device, clGetEventInfo(self.0.raw(), CL_EVENT_COMMAND_EXECUTION_STATUS))
     }
 
-    /// Whether it has completed. One that ended in failure is an error.
+    /// Whether an app's event has completed. One that ended in failure is an error.
     pub fn is_complete(&self) -> Result<bool> {
         match self.status()? {
             CL_COMPLETE => self.wait().map(|()| true),
             1.. => Ok(false),
-            _ => Err(failure(self.0.device, "an event that it waited for", COMMAND_FAILED)),
+            _ => {
+                let problem =
+                    "one of the app's events or commands that came before the copy failed";
+                Err(Error::BadHandle { code: COMMAND_FAILED, problem })
+            }
         }
     }
 
@@ -48,7 +52,7 @@ impl Event {
     }
 
     /// How its command, which `call` enqueued, failed, if it did.
-    pub(super) fn own_failure(&self, call: &'static str) -> Option<crate::Error> {
+    pub(super) fn own_failure(&self, call: &'static str) -> Option<Error> {
         self.status().ok().filter(|&code| code < 0).map(|code| failure(self.0.device, call, code))
     }
 

@@ -39,8 +39,10 @@ impl Pin {
         let queue = Queue::create(context)?;
         let mut commands = Commands::new(&queue);
         let mapped = commands.map(&mem, 0, mem.len(), true, true)?;
-        commands.wait()?;
-        Ok(Self { mapped, mem, queue })
+        let waited = commands.wait();
+        // Made on every path, since it may be only the wait that failed, and the drop unmaps.
+        let pin = Self { mapped, mem, queue };
+        waited.map(|()| pin)
     }
 
     pub fn span(&self) -> Span<'_> {
