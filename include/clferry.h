@@ -5,7 +5,8 @@
  * All calls are thread-safe. A call that returns cl_int gives CL_SUCCESS or an OpenCL error code,
  * and clferry_last_error() then has the reason in words. Bad arguments get the code that
  * clEnqueueCopyBuffer would give, and nothing is written. Handles must be NULL or valid.
- * Offsets and sizes are in bytes. Warnings go to stderr.
+ * A driver's error keeps its code. A timeout, and any failure that OpenCL has no code for, give
+ * CL_OUT_OF_RESOURCES. Offsets and sizes are in bytes. Warnings go to stderr.
  *
  * SPDX-License-Identifier: MIT OR Apache-2.0
  */
@@ -34,7 +35,9 @@ cl_int clferry_create(clferry_engine **engine);
 
 /* The most pinned memory for staging: 128 MiB unless set, and at least 8 KiB. */
 #define CLFERRY_PINNED_BUDGET 1
-/* How long a device may leave a command unanswered: 60000 unless set; 0 is for ever. */
+/* How long a device may leave a command unanswered: 60000 unless set; 0 is for ever. It does not
+ * apply to allocating, or while a driver has the caller's host memory, as in short or pinned reads
+ * and writes: a command cannot be recalled. */
 #define CLFERRY_TIMEOUT_MS 2
 /* Forces one of the routes below. A copy that it cannot serve gives CL_INVALID_OPERATION. */
 #define CLFERRY_ROUTE 3
@@ -90,12 +93,14 @@ cl_int clferry_copy(clferry_engine *engine,
 /* Returns at once if both devices are NVIDIA's or PoCL's CPU; on other drivers it blocks.
  *
  * The copy also waits for `wait_list`, whose events may be of any contexts. `event`, unless NULL,
- * gets an event of the destination's context, which the caller releases. Buffers, queues and events
- * may be released right after the call.
+ * gets an event of the destination's context, which the caller releases; a call that fails leaves it
+ * as it was. Buffers, queues and events may be released right after the call.
  *
  * The event and both queues always complete normally, since a failed event can ruin a context. A
  * failure is printed once, and returned by clferry_finish or by the next call that would transfer
- * something, whichever comes first. That call then transfers nothing. */
+ * something, on any thread, whichever comes first. That call then transfers nothing.
+ *
+ * At exit, copies that have not ended get two seconds, and are then cancelled. */
 cl_int clferry_enqueue_copy(clferry_engine *engine,
     cl_command_queue src_queue, cl_mem src, size_t src_offset,
     cl_command_queue dst_queue, cl_mem dst, size_t dst_offset, size_t size,
@@ -116,7 +121,8 @@ cl_int clferry_write(clferry_engine *engine, const void *src,
 cl_int clferry_read(clferry_engine *engine,
     cl_command_queue src_queue, cl_mem src, size_t src_offset, void *dst, size_t size);
 
-/* An offset into `mem` of `queue`'s context or, if `host` is set and `mem` is NULL, into `host`. */
+/* An offset into `mem` of `queue`'s context or, if `host` is set and `mem` is NULL, into `host`.
+ * With `host`, `queue` may be NULL. */
 typedef struct clferry_place {
     cl_command_queue queue;
     cl_mem mem;

@@ -58,15 +58,22 @@ impl Engine {
             return Err(Error::Invalid("a group needs a device".into()));
         }
         devices.iter().try_for_each(|device| self.check_owns(&device.engine))?;
+        Ok(Group::new(self, devices))
+    }
+}
+
+impl Group {
+    /// With no device it can only broadcast within host memory.
+    pub(crate) fn new(engine: &Engine, devices: &[Device]) -> Self {
         let join = |device: &Device| Participant {
             device: device.clone(),
             scratch: Spares::keeping(128 * MIB),
         };
-        Ok(Group(Arc::new(Shared {
+        Self(Arc::new(Shared {
             id: unique_id(),
             members: devices.iter().map(join).collect(),
-            engine: self.clone(),
-        })))
+            engine: engine.clone(),
+        }))
     }
 }
 
@@ -126,6 +133,16 @@ impl Group {
     }
 
     /// Copies `src`, which may be anywhere, to each of `dsts`. Staged, it is read only once.
+    ///
+    /// ```
+    /// # let engine = clferry::Engine::new()?;
+    /// # let (a, b) = (engine.open("0")?, engine.open("0")?);
+    /// let group = engine.group(&[a.clone(), b.clone()])?;
+    /// let copies = [a.alloc::<i32>(2)?, b.alloc(2)?];
+    /// group.broadcast(&a.upload(&[1, 2])?, &copies)?;
+    /// assert_eq!(copies[1].to_vec()?, [1, 2]);
+    /// # Ok::<(), clferry::Error>(())
+    /// ```
     pub fn broadcast<T>(&self, src: &impl Endpoint<T>, dsts: &[Buffer<T>]) -> Result<Transfer> {
         self.broadcast_extents(self.one(src)?, &self.each(dsts)?)
     }
@@ -136,6 +153,16 @@ impl Group {
     }
 
     /// Cuts `src` into consecutive parts, as long as each of `dsts`, and copies them there.
+    ///
+    /// ```
+    /// # let engine = clferry::Engine::new()?;
+    /// # let (a, b) = (engine.open("0")?, engine.open("0")?);
+    /// let group = engine.group(&[a.clone(), b.clone()])?;
+    /// let parts = [a.alloc::<i32>(1)?, b.alloc(2)?];
+    /// group.scatter(&a.upload(&[1, 2, 3])?, &parts)?;
+    /// assert_eq!(parts[1].to_vec()?, [2, 3]);
+    /// # Ok::<(), clferry::Error>(())
+    /// ```
     pub fn scatter<T>(&self, src: &impl Endpoint<T>, dsts: &[Buffer<T>]) -> Result<Transfer> {
         let dsts = self.each(dsts)?;
         let parts = split::<T>(self.one(src)?, dsts.iter().map(|dst| dst.len), true)?;
@@ -150,11 +177,31 @@ impl Group {
     }
 
     /// Joins `srcs`, one after the other, in `dst`.
+    ///
+    /// ```
+    /// # let engine = clferry::Engine::new()?;
+    /// # let (a, b) = (engine.open("0")?, engine.open("0")?);
+    /// let group = engine.group(&[a.clone(), b.clone()])?;
+    /// let whole = a.alloc(3)?;
+    /// group.gather(&[a.upload(&[1])?, b.upload(&[2, 3])?], &whole)?;
+    /// assert_eq!(whole.to_vec()?, [1, 2, 3]);
+    /// # Ok::<(), clferry::Error>(())
+    /// ```
     pub fn gather<T>(&self, srcs: &[Buffer<T>], dst: &impl Endpoint<T>) -> Result<Transfer> {
         self.join::<T>("gather", &self.each(srcs)?, &[self.one(dst)?])
     }
 
     /// Joins `srcs`, one after the other, in each of `dsts`.
+    ///
+    /// ```
+    /// # let engine = clferry::Engine::new()?;
+    /// # let (a, b) = (engine.open("0")?, engine.open("0")?);
+    /// let group = engine.group(&[a.clone(), b.clone()])?;
+    /// let wholes = [a.alloc(3)?, b.alloc(3)?];
+    /// group.all_gather(&[a.upload(&[1])?, b.upload(&[2, 3])?], &wholes)?;
+    /// assert_eq!(wholes[1].to_vec()?, [1, 2, 3]);
+    /// # Ok::<(), clferry::Error>(())
+    /// ```
     pub fn all_gather<T>(&self, srcs: &[Buffer<T>], dsts: &[Buffer<T>]) -> Result<Transfer> {
         self.join::<T>("all-gather", &self.each(srcs)?, &self.each(dsts)?)
     }
@@ -174,6 +221,16 @@ impl Group {
     }
 
     /// Gives each device its [`share`](Self::share) of every source, joined in the sources' order.
+    ///
+    /// ```
+    /// # let engine = clferry::Engine::new()?;
+    /// # let (a, b) = (engine.open("0")?, engine.open("0")?);
+    /// let group = engine.group(&[a.clone(), b.clone()])?;
+    /// let columns = [a.alloc(2)?, b.alloc(2)?];
+    /// group.all_to_all(&[a.upload(&[1, 2])?, b.upload(&[3, 4])?], &columns)?;
+    /// assert_eq!(columns[0].to_vec()?, [1, 3]);
+    /// # Ok::<(), clferry::Error>(())
+    /// ```
     pub fn all_to_all<T>(&self, srcs: &[Buffer<T>], dsts: &[Buffer<T>]) -> Result<Transfer> {
         let (srcs, mut flows) = (self.each(srcs)?, Vec::new());
         for (rank, dst) in self.each(dsts)?.into_iter().enumerate() {
@@ -189,6 +246,16 @@ impl Group {
     ///
     /// Each element is computed once, in a fixed order, so a rerun gives the same bits. The first
     /// use of an operation and type on a device builds a kernel, before the call returns.
+    ///
+    /// ```
+    /// # let engine = clferry::Engine::new()?;
+    /// # let (a, b) = (engine.open("0")?, engine.open("0")?);
+    /// let group = engine.group(&[a.clone(), b.clone()])?;
+    /// let (srcs, most) = ([a.upload(&[1, 4])?, b.upload(&[3, 2])?], b.alloc(2)?);
+    /// group.reduce(clferry::Reduction::Max, &srcs, &most)?;
+    /// assert_eq!(most.to_vec()?, [3, 4]);
+    /// # Ok::<(), clferry::Error>(())
+    /// ```
     ///
     /// # Errors
     /// [`Error::Invalid`] for `f64` on a device without double precision.
@@ -211,6 +278,16 @@ impl Group {
     }
 
     /// As [`reduce`](Self::reduce), with the result cut into consecutive parts as long as `dsts`.
+    ///
+    /// ```
+    /// # let engine = clferry::Engine::new()?;
+    /// # let (a, b) = (engine.open("0")?, engine.open("0")?);
+    /// let group = engine.group(&[a.clone(), b.clone()])?;
+    /// let (srcs, parts) = ([a.upload(&[1, 2])?, b.upload(&[10, 20])?], [a.alloc(1)?, b.alloc(1)?]);
+    /// group.reduce_scatter(clferry::Reduction::Sum, &srcs, &parts)?;
+    /// assert_eq!(parts[1].to_vec()?, [22]);
+    /// # Ok::<(), clferry::Error>(())
+    /// ```
     pub fn reduce_scatter<T: Number>(
         &self,
         reduction: Reduction,

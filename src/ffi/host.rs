@@ -24,9 +24,12 @@ impl clferry_engine {
         size: usize,
         memory: &Arc<Root>,
     ) -> Result<Extent> {
-        if start.is_null() {
-            return Err(boundary::null("host pointer"));
-        }
+        let start = match (start.is_null(), size) {
+            (false, _) => start,
+            // As an empty `std::vector` gives.
+            (true, 0) => std::ptr::dangling(),
+            (true, _) => return Err(boundary::null("host pointer")),
+        };
         let (address, pinned) = (start as usize, lock(&self.pinned));
         add(address, size)?;
         match pinned

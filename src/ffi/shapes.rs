@@ -1,5 +1,6 @@
 //! Rectangles, batches and broadcasts, whose ends are an app's buffers or host memory.
 
+use std::collections::hash_map::Entry;
 use std::ffi::c_void;
 use std::sync::Arc;
 
@@ -10,6 +11,7 @@ use super::engine::clferry_engine;
 use super::{cl_command_queue, cl_int, cl_mem};
 use crate::batch::Batch;
 use crate::buffer::{Buffer, Extent};
+use crate::collective::Group;
 use crate::error::{Error, Result};
 use crate::interop::Queue;
 use crate::plan::rect::Grid;
@@ -65,20 +67,30 @@ impl<'a> Adopted<'a> {
         }
     }
 
+    unsafe fn queue(&mut self, queue: cl_command_queue) -> Result<&Queue> {
+        Ok(match self.queues.entry(queue) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => {
+                new.insert(unsafe { self.ferry.engine.wrap_queue(queue, false) }?)
+            }
+        })
+    }
+
     /// The whole buffer, or `None` for host memory.
     unsafe fn buffer(&mut self, place: &clferry_place) -> Result<Option<Buffer<u8>>> {
         let &clferry_place { queue, mem, host, .. } = place;
         if !host.is_null() {
-            return if mem.is_null() {
-                Ok(None)
-            } else {
-                Err(Error::Invalid("a place has both a buffer and a host pointer".into()))
-            };
+            if !mem.is_null() {
+                return Err(Error::Invalid("a place has both a buffer and a host pointer".into()));
+            }
+            if !queue.is_null() {
+                unsafe { self.queue(queue) }?;
+            }
+            return Ok(None);
         }
         if !self.buffers.contains_key(&(queue, mem)) {
-            let adopted = unsafe { self.ferry.engine.wrap_queue(queue, false) }?;
-            self.buffers.insert((queue, mem), unsafe { adopted.device().adopt_buffer(mem) }?);
-            self.queues.insert(queue, adopted);
+            let buffer = unsafe { self.queue(queue)?.device().adopt_buffer(mem) }?;
+            self.buffers.insert((queue, mem), buffer);
         }
         Ok(Some(self.buffers[&(queue, mem)].clone()))
     }
@@ -164,7 +176,7 @@ unsafe extern "C" fn clferry_broadcast(
         let dsts = array(dsts, count, "dsts")?.iter().map(|dst| adopted.extent(dst, size));
         let dsts: Vec<_> = dsts.collect::<Result<_>>()?;
         let devices: Vec<_> = adopted.queues.values().map(|queue| queue.device().clone()).collect();
-        let (group, dsts) = (ferry.engine.group(&devices)?, dsts.iter().collect::<Vec<_>>());
+        let (group, dsts) = (Group::new(&ferry.engine, &devices), dsts.iter().collect::<Vec<_>>());
         ferry.after(adopted.queues.values(), || group.broadcast_extents(&src, &dsts))
     })
 }

@@ -31,9 +31,21 @@ impl IdleContexts {
         let mut idle = lock(&self.0);
         idle.retain(|known| known.id != context.id);
         idle.push_front(context.clone());
-        let evicted = (idle.len() > MOST_IDLE_CONTEXTS).then(|| idle.pop_back());
+        // One of the app's contexts has an entry for each device used in it.
+        let is_first = |&at: &usize| idle.range(..at).all(|newer| newer.raw() != idle[at].raw());
+        let oldest =
+            (0..idle.len()).filter(is_first).nth(MOST_IDLE_CONTEXTS).map(|at| idle[at].raw());
         drop(idle);
-        drop(evicted);
+        oldest.into_iter().for_each(|context| self.forget(context));
+    }
+
+    fn forget(&self, context: *mut c_void) {
+        let mut idle = lock(&self.0);
+        let (forgotten, kept): (VecDeque<_>, _) =
+            idle.drain(..).partition(|known| known.raw() == context);
+        *idle = kept;
+        drop(idle);
+        drop(forgotten);
     }
 }
 
@@ -90,6 +102,20 @@ impl Engine {
 
     /// An app's `cl_command_queue`, in order or not. It is retained.
     ///
+    /// ```
+    /// # let engine = clferry::Engine::new()?;
+    /// # let device = engine.open("0")?;
+    /// # let queue = |on: &clferry::Device| unsafe { cl_sys::clCreateCommandQueue(on.raw_context(), on.raw_device(), 0, &mut 0) };
+    /// # let raw_queue = queue(&device);
+    /// // SAFETY: the queue is live.
+    /// let queue = unsafe { engine.adopt_queue(raw_queue) }?;
+    /// queue.finish()?;
+    /// let x = queue.device().upload(&[1u8])?; // in the app's context
+    /// engine.forget_context(queue.device().raw_context());
+    /// assert_eq!(x.to_vec()?, [1]);
+    /// # Ok::<(), clferry::Error>(())
+    /// ```
+    ///
     /// # Safety
     /// `queue` is null or a live queue.
     pub unsafe fn adopt_queue(&self, queue: *mut c_void) -> Result<Queue> {
@@ -114,12 +140,7 @@ impl Engine {
     /// Lets go of what the engine keeps of an app's context. Devices, buffers and transfers that
     /// still use it keep it until they end. It can be adopted again later.
     pub fn forget_context(&self, context: *mut c_void) {
-        let mut idle = lock(&self.0.idle_contexts.0);
-        let (forgotten, kept): (VecDeque<_>, _) =
-            idle.drain(..).partition(|known| known.raw() == context);
-        *idle = kept;
-        drop(idle);
-        drop(forgotten);
+        self.0.idle_contexts.forget(context);
         registry::free_orphans();
     }
 }
@@ -174,6 +195,20 @@ impl Device {
 
     /// The first `len` elements of an app's coarse-grained SVM allocation. Only the device touches
     /// them; the host never maps them. A transfer on them never times out.
+    ///
+    /// ```
+    /// # let engine = clferry::Engine::new()?;
+    /// # let device = engine.open("0")?;
+    /// use cl3::memory::{CL_MEM_READ_WRITE, svm_alloc};
+    /// // SAFETY: the context is live, and the allocation is never freed.
+    /// let x = unsafe {
+    ///     let start = svm_alloc(device.raw_context(), CL_MEM_READ_WRITE, 8, 0).expect("it has SVM");
+    ///     device.adopt_svm::<u32>(start.cast(), 2)
+    /// }?;
+    /// x.write(&[1, 2])?;
+    /// assert_eq!(x.to_vec()?, [1, 2]);
+    /// # Ok::<(), clferry::Error>(())
+    /// ```
     ///
     /// # Safety
     /// - `start` came from `clSVMAlloc` in this context, for `len` elements or more.

@@ -8,7 +8,7 @@ use cl3::context::{CL_CONTEXT_DEVICES, CL_CONTEXT_PLATFORM};
 use cl3::error_codes::{CL_INVALID_CONTEXT, CL_INVALID_DEVICE};
 
 use super::call::{Handle, Kind, UNKNOWN};
-use super::discover::info_of;
+use super::discover::{info_of, parent_of};
 use super::kernel::Kernels;
 use super::{Mem, Pin, Queue, Raw, SharedPin};
 use crate::backend::info::DeviceInfo;
@@ -81,7 +81,9 @@ impl Context {
         let members = cl_bytes!(&UNKNOWN, clGetContextInfo(context, CL_CONTEXT_DEVICES))
             .map_err(|_| refused(CL_INVALID_CONTEXT, "a context is not valid"))?;
         let members = members.as_chunks().0;
-        if !members.contains(&(device as usize).to_ne_bytes()) {
+        // PoCL lists the root device in place of its sub-devices.
+        let mut lineage = std::iter::successors(Some(device), |&device| parent_of(device));
+        if !lineage.any(|device| members.contains(&(device as usize).to_ne_bytes())) {
             return Err(refused(CL_INVALID_DEVICE, "a device is not in its context"));
         }
         // SAFETY: the driver has just answered for it.

@@ -28,10 +28,18 @@ pub fn info_of(mut device: Raw) -> Result<&'static DeviceInfo> {
         if let Some(info) = known.find(|info| info.handle == device as usize) {
             return Ok(info);
         }
-        match cl_value!(&UNKNOWN, clGetDeviceInfo(device, CL_DEVICE_PARENT_DEVICE)) {
-            Ok(parent @ 1usize..) => device = parent as Raw,
-            _ => unlisted.push(Box::leak(Box::new(describe(device)?))),
+        match parent_of(device) {
+            Some(parent) => device = parent,
+            None => unlisted.push(Box::leak(Box::new(describe(device)?))),
         }
+    }
+}
+
+/// The device that a sub-device was cut from.
+pub(super) fn parent_of(device: Raw) -> Option<Raw> {
+    match cl_value!(&UNKNOWN, clGetDeviceInfo(device, CL_DEVICE_PARENT_DEVICE)) {
+        Ok(parent @ 1usize..) => Some(parent as Raw),
+        _ => None,
     }
 }
 
