@@ -59,7 +59,7 @@ pub enum Error {
     #[non_exhaustive]
     WrongEngine { owner: u64, engine: u64 },
 
-    /// An app's raw handle cannot be used. `code` is the one that OpenCL would give.
+    /// An app's raw handle cannot be used, or its event has failed. `code` is the one that OpenCL would give.
     #[error("{problem} ({})", cl3::error_codes::error_text(*code))]
     #[non_exhaustive]
     BadHandle { code: i32, problem: &'static str },
@@ -79,7 +79,7 @@ pub enum Error {
     #[non_exhaustive]
     Limit { what: &'static str, count: usize, limit: usize },
 
-    /// An argument or setting makes no sense; the text says why.
+    /// An argument or setting makes no sense, or cannot be met on this system; the text says why.
     #[error("{0}")]
     Invalid(String),
 

@@ -100,6 +100,18 @@ impl<T: Pod> Replica<T> {
 
     /// Declares a read and a write. The range becomes stale on all other devices, so this waits
     /// until what it needs has safely arrived; [`prefetch`](Self::prefetch) hides that.
+    ///
+    /// ```
+    /// # let engine = clferry::Engine::new()?;
+    /// # let (a, b) = (engine.open("0")?, engine.open("0")?);
+    /// let mut weights = engine.replica::<u8>(2)?;
+    /// weights.overwrite(&a, ..)?.write(&[1, 2])?;
+    /// weights.prefetch(&b, ..)?;
+    /// weights.modify(&b, ..)?.slice(1..)?.write(&[9])?;
+    /// weights.evict(&b)?; // sends the change to `a` first
+    /// assert_eq!(weights.read(&a, ..)?.to_vec()?, [1, 9]);
+    /// # Ok::<(), clferry::Error>(())
+    /// ```
     pub fn modify(&mut self, device: &Device, range: impl RangeBounds<usize>) -> Result<Buffer<T>> {
         self.declare(device, range, true, true)
     }

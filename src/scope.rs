@@ -87,6 +87,22 @@ impl<'env> Scope<'env> {
     }
 
     /// Submits a download of `src` into `data`, which is as long, and returns at once.
+    ///
+    /// It cannot be read until the scope has ended:
+    ///
+    /// ```compile_fail,E0503
+    /// # let engine = clferry::Engine::new()?;
+    /// # let device = engine.open("0")?;
+    /// # let (x, y) = (device.upload(&[1u8; 64])?, device.alloc::<u8>(64)?);
+    /// let mut found = [0; 64];
+    /// let borrowed = &mut found;
+    /// engine.scope(|scope| {
+    ///     let moved = borrowed;
+    ///     scope.download(&x, moved)?.wait()?;
+    ///     Ok(moved[0])
+    /// })?;
+    /// # Ok::<(), clferry::Error>(())
+    /// ```
     pub fn download<T: Pod>(
         &self,
         src: &impl Endpoint<T>,
@@ -98,6 +114,19 @@ impl<'env> Scope<'env> {
     }
 
     /// Submits a batch that borrows host slices, and returns at once.
+    ///
+    /// ```
+    /// # let engine = clferry::Engine::new()?;
+    /// # let device = engine.open("0")?;
+    /// # let (x, y) = (device.upload(&[1u8; 64])?, device.alloc::<u8>(64)?);
+    /// let (mut found, mut batch) = ([0; 2], engine.batch());
+    /// batch.download(&x, 62, &mut found)?;
+    /// let batch = batch.prepare()?;
+    /// engine.scope(|scope| scope.submit(&batch).map(drop))?;
+    /// drop(batch);
+    /// assert_eq!(found, [1, 1]);
+    /// # Ok::<(), clferry::Error>(())
+    /// ```
     pub fn submit(&self, batch: &'env PreparedBatch<'_>) -> Result<Transfer> {
         self.keep(batch.start())
     }

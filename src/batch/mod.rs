@@ -39,6 +39,20 @@ const SLICES: u32 = 0;
 /// assert_eq!(y.to_vec()?, [4, 5, 1, 9]);
 /// # Ok::<(), clferry::Error>(())
 /// ```
+///
+/// A slice stays borrowed for as long as the batch can run:
+///
+/// ```compile_fail,E0505
+/// # let engine = clferry::Engine::new()?;
+/// # let device = engine.open("0")?;
+/// # let (x, y) = (device.upload(&[1u8; 64])?, device.alloc::<u8>(64)?);
+/// let (mut found, mut batch) = (vec![0; 2], engine.batch());
+/// batch.download(&x, 0, &mut found)?;
+/// let batch = batch.prepare()?;
+/// drop(found);
+/// batch.run()?;
+/// # Ok::<(), clferry::Error>(())
+/// ```
 pub struct Batch<'a> {
     engine: Engine,
     /// The members after the first, and each one's index by its address.

@@ -215,6 +215,29 @@ impl PreparedBatch<'_> {
 impl PreparedBatch<'static> {
     /// Submits the batch, and returns at once. For one that borrows host slices, see
     /// [`Scope::submit`](crate::Scope::submit).
+    ///
+    /// ```
+    /// # let engine = clferry::Engine::new()?;
+    /// # let device = engine.open("0")?;
+    /// # let (x, y) = (device.upload(&[1u8; 64])?, device.alloc::<u8>(64)?);
+    /// let mut batch = engine.batch();
+    /// batch.copy(&x, 0..2, &y, 62)?;
+    /// batch.prepare()?.submit()?;
+    /// assert_eq!(y.to_vec()?[61..], [0, 1, 1]);
+    /// # Ok::<(), clferry::Error>(())
+    /// ```
+    ///
+    /// It could outlive a slice, so that is refused:
+    ///
+    /// ```compile_fail,E0597
+    /// # let engine = clferry::Engine::new()?;
+    /// # let device = engine.open("0")?;
+    /// # let (x, y) = (device.upload(&[1u8; 64])?, device.alloc::<u8>(64)?);
+    /// let (data, mut batch) = (vec![1, 2], engine.batch());
+    /// batch.upload(&data, &y, 0)?;
+    /// batch.prepare()?.submit()?;
+    /// # Ok::<(), clferry::Error>(())
+    /// ```
     pub fn submit(&self) -> Result<Transfer> {
         self.start()
     }

@@ -82,6 +82,18 @@ impl<T: Pod> Buffer<T> {
 
     /// Uploads a rectangle of `data`, and returns when it has arrived; see
     /// [`Engine::copy_rect`](crate::Engine::copy_rect).
+    ///
+    /// ```
+    /// use clferry::Grid;
+    /// # let engine = clferry::Engine::new()?;
+    /// # let device = engine.open("0")?;
+    /// let image = device.upload(&[0u8; 6])?; // two rows of three
+    /// image.write_rect(Grid::rows(3).at([1, 0, 0]), &[7, 8], Grid::PACKED, [1, 2, 1])?;
+    /// let mut corner = [0; 2];
+    /// image.read_rect(Grid::rows(3).at([1, 1, 0]), &mut corner, Grid::PACKED, [2, 1, 1])?;
+    /// assert_eq!((image.to_vec()?, corner), (vec![0, 7, 0, 0, 8, 0], [8, 0]));
+    /// # Ok::<(), clferry::Error>(())
+    /// ```
     pub fn write_rect(
         &self,
         grid: Grid,

@@ -76,6 +76,17 @@ impl<T: Pod> HostBuffer<T> {
     ///
     /// Later writes wait until `look` returns, so it must not wait for them.
     ///
+    /// The slice cannot leave the closure:
+    ///
+    /// ```compile_fail,E0521
+    /// # let engine = clferry::Engine::new()?;
+    /// # let device = engine.open("0")?;
+    /// let host = device.alloc_host::<u8>(4)?;
+    /// let mut kept: &[u8] = &[];
+    /// host.read_with(|bytes| kept = bytes)?;
+    /// # Ok::<(), clferry::Error>(())
+    /// ```
+    ///
     /// # Errors
     /// [`Error::Damaged`] if such a write failed. [`Error::InUse`] inside a `write_with` of the
     /// same elements.
@@ -89,6 +100,17 @@ impl<T: Pod> HostBuffer<T> {
     /// Later work on them waits until `change` returns, so it must not wait for that; submitting
     /// some from inside it is refused. It counts as writing every element, and so ends any
     /// [`Error::Damaged`]: after a failed transfer, rely on none of the old values.
+    ///
+    /// The slice cannot leave the closure:
+    ///
+    /// ```compile_fail,E0521
+    /// # let engine = clferry::Engine::new()?;
+    /// # let device = engine.open("0")?;
+    /// let host = device.alloc_host::<u8>(4)?;
+    /// let mut kept: &mut [u8] = &mut [];
+    /// host.write_with(|bytes| kept = bytes)?;
+    /// # Ok::<(), clferry::Error>(())
+    /// ```
     pub fn write_with<R>(&self, change: impl FnOnce(&mut [T]) -> R) -> Result<R> {
         // SAFETY: the elements are initialised and aligned, and the hold keeps all others away.
         self.hold(true, |data| change(unsafe { &mut *data }))

@@ -53,13 +53,16 @@ impl Extent {
     }
 }
 
-/// Cannot be named outside the crate, so the traits below cannot be implemented there.
-pub trait Sealed {
+/// Keeps the traits below from being implemented or called outside the crate.
+pub(crate) trait Sealed {
     fn extent(&self) -> &Extent;
 }
 
-/// An end of a copy of `T`s: a [`Buffer`] or a [`HostBuffer`].
+/// An end of a copy of `T`s: a [`Buffer`], a [`HostBuffer`] or, with the feature `cuda`, a
+/// `CudaBuffer`.
+#[expect(private_bounds, reason = "it is sealed")]
 pub trait Endpoint<T>: Sealed {}
 
 /// A [`Buffer`] of any element type, as a kernel declares it.
+#[expect(private_bounds, reason = "it is sealed")]
 pub trait AnyBuffer: Sealed {}

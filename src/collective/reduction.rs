@@ -22,12 +22,13 @@ pub enum Reduction {
     Max,
 }
 
-pub trait Sealed {
+pub(crate) trait Sealed {
     /// Its name in OpenCL C.
     const NAME: &str;
 }
 
 /// An element type that reductions take: `i32`, `u32`, `i64`, `u64`, `f32` or `f64`.
+#[expect(private_bounds, reason = "it is sealed")]
 pub trait Number: Pod + Sealed {}
 
 macro_rules! numbers {

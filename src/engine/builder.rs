@@ -20,7 +20,13 @@ const MOST_THREADS: usize = 1024;
 /// ```
 /// use clferry::{Engine, Route};
 ///
-/// let engine = Engine::builder().pinned_budget(32 << 20).route(Route::Staged).build()?;
+/// let engine = Engine::builder()
+///     .pinned_budget(32 << 20)
+///     .route(Route::Staged)
+///     .timeout(Some(std::time::Duration::from_secs(5)))
+///     .peer_routes(false)
+///     .copy_threads(2)
+///     .build()?;
 /// # Ok::<(), clferry::Error>(())
 /// ```
 #[derive(Debug, Clone)]
@@ -60,7 +66,8 @@ impl EngineBuilder {
     }
 
     /// How long a device may leave a transfer's command unanswered: 60 s unless set, and for ever
-    /// with `None`. It limits neither a transfer that is moving nor the caller's kernels.
+    /// with `None`. It limits neither a transfer that is moving nor the caller's kernels, nor
+    /// allocating, nor a transfer while it has lent a driver the caller's slice or pointer.
     pub fn timeout(self, timeout: Option<Duration>) -> Self {
         Self { timeout, ..self }
     }
@@ -85,6 +92,14 @@ impl EngineBuilder {
     /// Writes a timeline to this file, as `CLFERRY_TRACE` does, in the Chrome trace format that
     /// Perfetto opens. `%p` in the name becomes the process's number. The file is complete once the
     /// engine and its work have gone, or the process has exited; engines that name one file share it.
+    ///
+    /// ```
+    /// # let file = std::env::temp_dir().join(format!("clferry-{}.json", std::process::id()));
+    /// let engine = clferry::Engine::builder().trace(&file).build()?;
+    /// # drop(engine);
+    /// # assert!(std::fs::remove_file(file).is_ok());
+    /// # Ok::<(), clferry::Error>(())
+    /// ```
     pub fn trace(self, file: impl Into<PathBuf>) -> Self {
         Self { trace: Some(file.into()), ..self }
     }

@@ -56,8 +56,7 @@ pub(super) fn pair_key(ends: [Option<&DeviceInfo>; 2]) -> [usize; 2] {
 impl Engine {
     /// Submits a copy of all of `src` to `dst`, and returns at once.
     ///
-    /// Either end may be a [`Buffer`](crate::Buffer) or a [`HostBuffer`](crate::HostBuffer), or a
-    /// slice of one. An empty copy succeeds and does nothing.
+    /// Either end may be any [`Endpoint`], or a slice of one. An empty copy succeeds and does nothing.
     ///
     /// ```
     /// # let engine = clferry::Engine::new()?;
