@@ -50,6 +50,7 @@ layered_test!(
             (ferry.finish(), b.read(&y, 8)),
             (CL_EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST, vec![2; 8])
         );
+        assert!(last_error().contains("the app's events"), "the driver is not blamed");
     }
 );
 
@@ -106,7 +107,7 @@ layered_test!(
         let flat: Vec<_> = (0..60).map(|byte| round(byte, false)).collect();
         assert!(flat[10..].iter().all(|&live| live == flat[10]) && flat[10][0] == 9, "{flat:?}");
         drop(ferry);
-        assert_eq!(live(), [0; 5]);
+        assert_eq!(live(), [0; 6]);
     }
 );
 
@@ -129,5 +130,30 @@ layered_test!(
         assert_same(&cpu.read(&y, data.len()), &data);
         drop(y);
         eventually("the pinned memory is freed", || count("maps") == 0);
+    }
+);
+
+layered_test!(
+    "",
+    fn sub_devices_copy_and_one_context_counts_once_however_many_it_has() {
+        let (ferry, root, mut parts) =
+            (Ferry::new(&[]), raw_devices()[0], [std::ptr::null_mut(); 9]);
+        let one_unit = [CL_DEVICE_PARTITION_BY_COUNTS as isize, 1, 0, 0];
+        for part in &mut parts {
+            // SAFETY: the device is live, and there is room for the one that is asked for.
+            let code = unsafe { clCreateSubDevices(root, one_unit.as_ptr(), 1, part, &mut 0) };
+            assert_eq!(code, 0);
+        }
+        let (first, wide) = (Site::new(&[root], 0), Site::new(&parts, 0));
+        let (x, y) = (first.buffer(0, &noise(1, 9)), wide.buffer(0, &[0; 9]));
+        let on_parts = parts.map(|part| wide.sibling(part));
+        let round = || {
+            for (at, site) in on_parts.iter().enumerate() {
+                assert_eq!(ferry.copy((&first, &x, at), (site, &y, at), 1), 0, "{}", last_error());
+            }
+            count("clCreateCommandQueue")
+        };
+        assert_eq!(round(), round(), "no context was let go");
+        assert_eq!(wide.read(&y, 9), noise(1, 9));
     }
 );

@@ -10,42 +10,48 @@ use crate::support::*;
 layered_test!(
     "set gpus 2",
     fn a_staged_broadcast_reads_once_and_each_of_its_calls_can_fail() {
-        let engine = Engine::builder().route(Route::Staged).build().unwrap();
-        let devices = ["0", "1", "0", "1"].map(|name| engine.open(name).unwrap());
-        let (group, data) = (engine.group(&devices).unwrap(), noise(1, MIB));
-        let buffers = devices.each_ref().map(|device| device.upload(&data).unwrap());
-        let commands = || ["clEnqueueReadBuffer", "clEnqueueWriteBuffer"].map(count);
-        let (before, work) =
-            (commands(), || group.broadcast(&buffers[0], &buffers)?.wait().map(drop));
-        work().unwrap();
-        assert_eq!(
-            [0, 1].map(|i| commands()[i] - before[i]),
-            [2, 6],
-            "two chunks, to three others"
-        );
-        fail_each_call(
-            &engine,
-            &[&buffers[1], &buffers[2], &buffers[3]],
-            &data,
-            || assert_holds(&buffers[0], &data),
-            work,
-        );
+        faults::all_is_released(|| {
+            let engine = Engine::builder().route(Route::Staged).build().unwrap();
+            let devices = ["0", "1", "0", "1"].map(|name| engine.open(name).unwrap());
+            let (group, data) = (engine.group(&devices).unwrap(), noise(1, MIB));
+            let buffers = devices.each_ref().map(|device| device.upload(&data).unwrap());
+            let commands = || ["clEnqueueReadBuffer", "clEnqueueWriteBuffer"].map(count);
+            let (before, work) =
+                (commands(), || group.broadcast(&buffers[0], &buffers)?.wait().map(drop));
+            work().unwrap();
+            assert_eq!(
+                [0, 1].map(|i| commands()[i] - before[i]),
+                [2, 6],
+                "two chunks, to three others"
+            );
+            fail_each_call(
+                &engine,
+                &[&buffers[1], &buffers[2], &buffers[3]],
+                &data,
+                || assert_holds(&buffers[0], &data),
+                work,
+            );
+        });
     }
 );
 
 layered_test!(
     "set gpus 2",
     fn each_call_of_an_all_reduce_can_fail() {
-        let (engine, a, b) = setup();
-        let group = engine.group(&[a.clone(), b.clone()]).unwrap();
-        let srcs = [a.upload(&[0x0101_0101u32; 5]).unwrap(), b.upload(&[0x0202_0202; 5]).unwrap()];
-        let bytes = [&a, &b].map(|device| device.alloc::<u8>(20).unwrap());
-        // SAFETY: the buffers are live, and only the engine uses them.
-        let dsts =
-            bytes.each_ref().map(|x| unsafe { x.device().adopt_buffer::<u32>(x.raw()) }.unwrap());
-        let intact = || assert_eq!(srcs[1].to_vec().unwrap(), [0x0202_0202; 5]);
-        let work = || group.all_reduce(Reduction::Sum, &srcs, &dsts)?.wait().map(drop);
-        fail_each_call(&engine, &[&bytes[0], &bytes[1]], &[3; 20], intact, work);
+        faults::all_is_released(|| {
+            let (engine, a, b) = setup();
+            let group = engine.group(&[a.clone(), b.clone()]).unwrap();
+            let srcs =
+                [a.upload(&[0x0101_0101u32; 5]).unwrap(), b.upload(&[0x0202_0202; 5]).unwrap()];
+            let bytes = [&a, &b].map(|device| device.alloc::<u8>(20).unwrap());
+            // SAFETY: the buffers are live, and only the engine uses them.
+            let dsts = bytes
+                .each_ref()
+                .map(|x| unsafe { x.device().adopt_buffer::<u32>(x.raw()) }.unwrap());
+            let intact = || assert_eq!(srcs[1].to_vec().unwrap(), [0x0202_0202; 5]);
+            let work = || group.all_reduce(Reduction::Sum, &srcs, &dsts)?.wait().map(drop);
+            fail_each_call(&engine, &[&bytes[0], &bytes[1]], &[3; 20], intact, work);
+        });
     }
 );
 

@@ -23,7 +23,7 @@ layered_test!(
     "set gpus 1; set lazy",
     fn a_driver_that_runs_nothing_until_flushed_works() {
         round_trip_by_every_route(20 * MIB);
-        assert!(count("clFlush") > 0);
+        assert!(count("deferred") > 0);
     }
 );
 

@@ -1,9 +1,9 @@
 //! Each driver call of a transfer fails in turn.
 
-use clferry::{Engine, Error, Grid};
+use clferry::{Engine, Error, Grid, Placement, Reduction};
 
 use crate::layered_test;
-use crate::support::faults::{all_is_released, fail_calls, fail_each_call};
+use crate::support::faults::{all_is_released, fail_calls, fail_each_call, fail_each_first_call};
 use crate::support::layer::{count, live, tell, warnings};
 use crate::support::*;
 
@@ -15,7 +15,7 @@ fn fail_each_call_of_every_route(len: usize) {
         fail_each_call(&engine, &[&y], &data, intact, || engine.copy(&x, &y)?.wait().map(drop));
         fail_each_call(&engine, &[&x], &data, || (), || x.write(&data).map(drop));
     }
-    assert_eq!(live(), [0; 5]);
+    assert_eq!(live(), [0; 6]);
 }
 
 layered_test!(
@@ -29,6 +29,84 @@ layered_test!(
     "set gpus 1; set platform Unheard Of",
     fn each_call_of_each_route_can_fail_between_a_gpu_and_a_cpu() {
         fail_each_call_of_every_route(MIB + 1);
+    }
+);
+
+/// Downloads, pinned host memory and a buffer pinned for the other end, long enough to be mapped.
+fn fail_each_call_of_every_way_to_the_host() {
+    let ((engine, a, b), data) = (setup(), noise(2, 4 * MIB + 1));
+    let (x, host) = (a.upload(&data).unwrap(), a.pin(data.clone()));
+    let pinned = b.alloc_with(data.len(), Placement::PinnedFor(&a)).unwrap();
+    let (zeros, intact) = (a.pin(vec![0; data.len()]), || assert_holds(&x, &data));
+    let download = || x.to_vec().map(|found| assert_same(&found, &data));
+    fail_each_call(&engine, &[], &data, intact, download);
+    fail_each_call(&engine, &[&x], &data, || (), || x.write(&data).map(drop));
+    fail_each_call(&engine, &[&x], &data, || (), || engine.copy(&host, &x)?.wait().map(drop));
+    fail_each_call(&engine, &[], &data, intact, || {
+        engine.copy(&zeros, &host)?;
+        engine.copy(&x, &host)?.wait()?;
+        host.read_with(|found| assert_same(found, &data))
+    });
+    fail_each_call(&engine, &[&pinned], &data, intact, || {
+        engine.copy(&x, &pinned)?.wait().map(drop)
+    });
+    fail_each_call(&engine, &[&x], &data, || (), || engine.copy(&pinned, &x)?.wait().map(drop));
+}
+
+layered_test!(
+    "",
+    fn each_call_between_a_cpu_and_the_host_can_fail() {
+        all_is_released(fail_each_call_of_every_way_to_the_host);
+    }
+);
+
+layered_test!(
+    "set gpus 1; set platform Unheard Of",
+    fn each_call_between_a_gpu_and_the_host_can_fail() {
+        all_is_released(fail_each_call_of_every_way_to_the_host);
+    }
+);
+
+layered_test!(
+    "set gpus 2; set platform Unheard Of",
+    fn each_call_that_makes_a_queue_a_slab_scratch_or_a_kernel_can_fail() {
+        let data = noise(3, 800);
+        let halves: Vec<_> = data.chunks(4).flat_map(|row| row[..2].to_vec()).collect();
+        for (fault, kind) in
+            ["fail *", "late *"].into_iter().flat_map(|f| (0..3).map(move |k| (f, k)))
+        {
+            fail_each_first_call(fault, || {
+                let (engine, a, b) = setup_with(Engine::builder().pinned_budget(64 * KIB));
+                let expected = if kind == 0 { &data } else { &halves };
+                let (x, y) = (a.upload(&data).unwrap(), b.alloc(expected.len()).unwrap());
+                let (own, result) = (engine.clone(), y.clone());
+                let work = move || match kind {
+                    0 => own.copy(&x, &y)?.wait(),
+                    1 => own.copy_rect(&x, Grid::rows(4), &y, Grid::PACKED, [2, 200, 1])?.wait(),
+                    _ => {
+                        let mut batch = own.batch();
+                        (0..200).try_for_each(|i| batch.copy(&x, 4 * i..4 * i + 2, &y, 2 * i))?;
+                        batch.prepare()?.run()
+                    }
+                };
+                (engine, move || work().map(drop), move || assert_holds(&result, expected))
+            });
+        }
+        assert!(["clBuildProgram", "clSetKernelArg", "pinning"].iter().all(|call| count(call) > 0));
+    }
+);
+
+layered_test!(
+    "set gpus 2",
+    fn each_call_of_a_first_reduction_can_fail() {
+        fail_each_first_call("fail *", || {
+            let (engine, a, b) = setup_with(Engine::builder().pinned_budget(64 * KIB));
+            let srcs = [a.upload(&[1u32; 5]).unwrap(), b.upload(&[2; 5]).unwrap()];
+            let (sum, group) = (a.alloc(5).unwrap(), engine.group(&[a, b]).unwrap());
+            let result = sum.clone();
+            let work = move || group.reduce(Reduction::Sum, &srcs, &sum)?.wait().map(drop);
+            (engine, work, move || assert_eq!(result.to_vec().unwrap(), [3; 5]))
+        });
     }
 );
 
@@ -92,27 +170,30 @@ layered_test!(
 layered_test!(
     "set gpus 1",
     fn each_call_of_a_rectangle_or_a_batch_can_fail() {
-        let (engine, a, b) = setup_with(Engine::builder().pinned_budget(64 * KIB));
-        let data = noise(3, 40 * KIB);
-        let (x, packed) = (
-            a.upload(&data).unwrap(),
-            data.chunks(4).flat_map(|row| row[..2].to_vec()).collect::<Vec<_>>(),
-        );
-        for y in [&b, &a].map(|device| device.alloc(packed.len()).unwrap()) {
-            let (intact, rows) = (|| assert_holds(&x, &data), packed.len() / 2);
-            let rect = || {
-                engine
-                    .copy_rect(&x, Grid::rows(4), &y, Grid::PACKED, [2, rows, 1])?
-                    .wait()
-                    .map(drop)
-            };
-            fail_each_call(&engine, &[&y], &packed, intact, rect);
-            let mut batch = engine.batch();
-            (0..rows).for_each(|row| batch.copy(&x, 4 * row..4 * row + 2, &y, 2 * row).unwrap());
-            let batch = batch.prepare().unwrap();
-            fail_each_call(&engine, &[&y], &packed, intact, || batch.run().map(drop));
-        }
-        assert!(count("clEnqueueNDRangeKernel") > 0);
+        all_is_released(|| {
+            let (engine, a, b) = setup_with(Engine::builder().pinned_budget(64 * KIB));
+            let data = noise(3, 40 * KIB);
+            let (x, packed) = (
+                a.upload(&data).unwrap(),
+                data.chunks(4).flat_map(|row| row[..2].to_vec()).collect::<Vec<_>>(),
+            );
+            for y in [&b, &a].map(|device| device.alloc(packed.len()).unwrap()) {
+                let (intact, rows) = (|| assert_holds(&x, &data), packed.len() / 2);
+                let rect = || {
+                    engine
+                        .copy_rect(&x, Grid::rows(4), &y, Grid::PACKED, [2, rows, 1])?
+                        .wait()
+                        .map(drop)
+                };
+                fail_each_call(&engine, &[&y], &packed, intact, rect);
+                let mut batch = engine.batch();
+                (0..rows)
+                    .for_each(|row| batch.copy(&x, 4 * row..4 * row + 2, &y, 2 * row).unwrap());
+                let batch = batch.prepare().unwrap();
+                fail_each_call(&engine, &[&y], &packed, intact, || batch.run().map(drop));
+            }
+            assert!(count("clEnqueueNDRangeKernel") > 0);
+        });
     }
 );
 

@@ -1,10 +1,10 @@
-//! What is left behind: after drops in any order, when idle, and at exit.
+//! What is left behind: after drops in any order, and when idle.
 
 use std::any::Any;
 use std::time::Duration;
 
 use crate::layered_test;
-use crate::support::layer::{child, count, is_child, live, tell};
+use crate::support::layer::{count, live, tell};
 use crate::support::*;
 
 layered_test!(
@@ -25,42 +25,9 @@ layered_test!(
             }
             eventually("every handle is released", || {
                 tell("clear; release");
-                live() == [0; 5]
+                live() == [0; 6]
             });
         }
-    }
-);
-
-#[test]
-fn exiting_with_work_in_flight_is_clean() {
-    if is_child() {
-        let (engine, a, b) = setup();
-        let (x, y) = (a.alloc::<u8>(30 * MIB).unwrap(), b.alloc::<u8>(30 * MIB).unwrap());
-        (0..1000).for_each(|_| std::mem::forget(engine.copy(&x, &y).unwrap()));
-        std::process::exit(if engine.counters().pending > 0 { 42 } else { 1 });
-    }
-    for orders in ["", "set gpus 1", "set gpus 2", "set gpus 2; hold clEnqueueWriteBuffer"] {
-        let output =
-            child("lifetime::exiting_with_work_in_flight_is_clean", orders).output().unwrap();
-        assert_eq!(output.status.code(), Some(42), "{orders}: {output:?}");
-    }
-}
-
-layered_test!(
-    "",
-    fn an_exit_handler_that_runs_after_ours_can_use_and_drop_an_engine() {
-        static KEPT: std::sync::Mutex<Option<(clferry::Engine, clferry::Buffer<u8>)>> =
-            std::sync::Mutex::new(None);
-        extern "C" fn last_words() {
-            let (engine, x) = KEPT.lock().unwrap().take().unwrap();
-            engine.copy(&x.slice(..MIB).unwrap(), &x.slice(MIB..).unwrap()).unwrap();
-            assert_holds(&x, &vec![0; 2 * MIB]);
-        }
-        clferry::devices().unwrap();
-        // SAFETY: the handler takes no arguments.
-        assert_eq!(unsafe { libc::atexit(last_words) }, 0);
-        let (engine, a, _) = setup();
-        *KEPT.lock().unwrap() = Some((engine, a.alloc(2 * MIB).unwrap()));
     }
 );
 

@@ -6,8 +6,10 @@
 mod support;
 
 mod apps;
+mod cancels;
 mod collectives;
 mod drivers;
+mod exit;
 mod failures;
 mod lifetime;
 mod stalls;

@@ -115,39 +115,27 @@ layered_test!(
 
 layered_test!(
     GPUS,
-    fn a_cancel_at_any_chunk_never_leaves_half_written_bytes_readable() {
+    fn a_device_that_is_silent_while_a_slab_is_pinned_times_out_too() {
+        let timeout = Some(Duration::from_millis(500));
         let (engine, a, b) =
-            setup_with(Engine::builder().pinned_budget(128 * KIB).route(Route::Staged));
-        let (data, old) = (noise(4, MIB), noise(5, MIB));
-        let (x, y) = (a.upload(&data).unwrap(), b.alloc(MIB).unwrap());
-        for (call, chunk) in
-            ["Read", "Write"].into_iter().flat_map(|call| (1..=16).map(move |n| (call, n)))
-        {
-            y.write(&old).unwrap();
-            let fired = count("fired");
-            tell(&format!("hold clEnqueue{call}Buffer nth={chunk}"));
-            let copy = engine.copy(&x, &y).unwrap();
-            eventually("the chunk is reached", || count("fired") > fired);
-            copy.cancel();
-            eventually("the copy ends", || {
-                tell("clear; release");
-                copy.try_wait().is_some()
-            });
-            match (copy.wait(), y.to_vec()) {
-                (Ok(_), Ok(found)) if call == "Write" && chunk >= 15 => assert_same(&found, &data),
-                (Err(Error::Cancelled), Ok(found)) if call == "Read" && chunk <= 2 => {
-                    assert_same(&found, &old)
-                }
-                (Err(Error::Cancelled), Err(Error::Damaged { .. })) => {
-                    assert!(copy.bytes_done() < MIB)
-                }
-                (outcome, found) => {
-                    panic!("{call} {chunk}: {outcome:?}, readable: {}", found.is_ok())
-                }
-            }
-            assert_eq!(engine.counters().pool_bytes_in_use, 0);
-        }
-        assert_holds(&x, &data);
+            setup_with(Engine::builder().timeout(timeout).pinned_budget(MIB).route(Route::Staged));
+        let data = noise(2, 64 * KIB);
+        let [x, y, z] = [&a, &b, &b].map(|gpu| gpu.alloc(data.len()).unwrap());
+        x.write(&data).unwrap();
+        tell("hold clEnqueueMapBuffer device=0");
+        let outcome = engine.copy(&x, &y).unwrap().wait();
+        assert!(
+            matches!(outcome, Err(Error::TimedOut { device, .. }) if device.contains("device 0"))
+        );
+        y.write(&data).unwrap();
+        engine.copy(&y, &z).unwrap();
+        assert_holds(&z, &data);
+        let usage = || (engine.counters().pool_bytes, engine.counters().pool_bytes_in_use);
+        assert_eq!((usage(), count("fired")), ((2 * MIB, MIB), 1));
+        tell("clear; release");
+        eventually("the slab is given back", || usage() == (MIB, 0));
+        engine.copy(&x, &y).unwrap();
+        assert_holds(&y, &data);
     }
 );
 

@@ -104,3 +104,27 @@ fn one_queue_can_be_both_ends() {
     let _copied = ferry.enqueue((&a, &x, 0), (&a, &x, 2), 2, &[]).unwrap();
     assert_eq!(a.read(&x, 4), [1, 2, 1, 2]);
 }
+
+#[test]
+fn an_enqueued_copy_reports_its_wait_as_queued_and_is_one_span() {
+    let (file, [a, b]) =
+        (std::env::temp_dir().join(format!("clferry-fence-{}.json", std::process::id())), sites(0));
+    let engine = clferry::Engine::builder().trace(&file).build().unwrap();
+    let (x, y, gate) = (a.buffer(0, &[1; 8]), b.buffer(0, &[0; 8]), a.user_event());
+    let [src, dst] = [(&a, &x), (&b, &y)].map(|(site, mem)| clferry::RawEnd {
+        queue: site.queue.0,
+        mem: mem.0,
+        offset: 0,
+    });
+    let enqueued = unsafe { engine.enqueue_copy_raw(src, dst, 8, &[gate.0]) }.unwrap();
+    let wait = Duration::from_millis(50);
+    std::thread::sleep(wait);
+    gate.set(CL_COMPLETE);
+    let report = enqueued.transfer.wait().unwrap();
+    assert!(wait <= report.queued && report.queued < report.elapsed, "{report:?}");
+    drop((enqueued, engine));
+    let spans = || std::fs::read_to_string(&file).unwrap().matches("\"route\"").count();
+    eventually("the trace is written", || spans() > 0);
+    assert_eq!(spans(), 1);
+    std::fs::remove_file(file).unwrap();
+}

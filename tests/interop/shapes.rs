@@ -164,3 +164,46 @@ fn host_places_that_overlap_or_wrap_around_are_refused() {
     }
     assert_eq!(data, [1, 2, 3]);
 }
+
+#[test]
+fn a_host_place_waits_for_the_queue_that_it_names() {
+    let (ferry, [a, b]) = (Ferry::new(&[]), sites(0));
+    let rect = |place| Rect(place, [0; 3], 0, 0);
+    let calls: [&dyn Fn(Place, Place) -> i32; 3] = [
+        &|src, dst| unsafe { clferry_copy_batch(ferry.0, &Piece(src, dst, 4), 1) },
+        &|src, dst| unsafe { clferry_broadcast(ferry.0, &src, &dst, 1, 4) },
+        &|src, dst| unsafe { clferry_copy_rect(ferry.0, &rect(src), &rect(dst), &[4, 1, 1]) },
+    ];
+    for call in calls {
+        let (x, y, gate) = (a.buffer(0, &[7; 4]), b.buffer(0, &[0; 4]), a.user_event());
+        let mut between = [0u8; 4];
+        let start = between.as_mut_ptr();
+        let code = unsafe {
+            clEnqueueReadBuffer(a.queue.0, x.0, 0, 0, 4, start.cast(), 1, &gate.0, null_mut())
+        };
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                std::thread::sleep(std::time::Duration::from_millis(100));
+                gate.set(CL_COMPLETE);
+            });
+            assert_eq!((code, call(Place(a.queue.0, null_mut(), start, 0), on(&b, &y, 0))), (0, 0));
+        });
+        assert_eq!(b.read(&y, 4), [7; 4]);
+    }
+}
+
+#[test]
+fn nothing_may_come_from_a_null_pointer_and_a_broadcast_needs_no_device() {
+    let (ferry, [a, _], mut data) = (Ferry::new(&[]), sites(0), [1u8, 0, 0]);
+    let (start, x) = (data.as_mut_ptr(), a.buffer(0, &[0]));
+    let dsts = [host(start, 1), host(start, 2)];
+    let codes = unsafe {
+        [
+            clferry_write(ferry.0, null_mut(), a.queue.0, x.0, 0, 0),
+            clferry_read(ferry.0, a.queue.0, x.0, 0, null_mut(), 0),
+            clferry_broadcast(ferry.0, &host(start, 0), null_mut(), 0, 1),
+            clferry_broadcast(ferry.0, &host(start, 0), dsts.as_ptr(), 2, 1),
+        ]
+    };
+    assert_eq!((codes, data), ([0; 4], [1; 3]), "{}", last_error());
+}

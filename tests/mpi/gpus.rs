@@ -4,7 +4,7 @@ use clferry::mpi::Path;
 use clferry::{Engine, Placement};
 
 use crate::launch::*;
-use crate::support::cuda::{CudaApp, Style, cuda_count};
+use crate::support::cuda::{CudaApp, Style, cuda_count, on_stand_in};
 use crate::support::*;
 
 const LEN: usize = 40 * MIB + 1;
@@ -36,7 +36,7 @@ mpi_test!(
         }
         assert_eq!(layer::warnings(), [""; 0]);
         drop(own);
-        if std::env::var_os("TEST_CUDA").is_some() {
+        if on_stand_in() {
             eventually("all of CUDA's objects are freed", || cuda_count("live") == 0);
         }
     }

@@ -73,17 +73,24 @@ layered_test!(
 
 layered_test!(
     &amd("0>1 1>0", ""),
-    fn each_call_of_a_peer_copy_can_fail() {
-        let (engine, a, b) = setup_with(Engine::builder().route(Route::AmdPeer));
-        let data = noise(1, 17 * MIB);
-        let (x, y) = (a.upload(&data).unwrap(), b.alloc(data.len()).unwrap());
-        tell("clear");
-        faults::fail_each_call(
-            &engine,
-            &[&y],
-            &data,
-            || assert_holds(&x, &data),
-            || engine.copy(&x, &y)?.wait().map(drop),
-        );
+    fn each_call_of_a_peer_copy_can_fail_or_meet_a_cancel() {
+        faults::all_is_released(|| {
+            let (engine, a, b) = setup_with(Engine::builder().route(Route::AmdPeer));
+            let data = noise(1, 17 * MIB);
+            let (x, y) = (a.upload(&data).unwrap(), b.alloc(data.len()).unwrap());
+            tell("clear");
+            faults::fail_each_call(
+                &engine,
+                &[&y],
+                &data,
+                || assert_holds(&x, &data),
+                || engine.copy(&x, &y)?.wait().map(drop),
+            );
+            let submit = || engine.copy(&x, &y);
+            assert_eq!(
+                faults::cancel_at_each_command("hold P2PAMD", &engine, &[&y], &data, submit),
+                2
+            );
+        });
     }
 );

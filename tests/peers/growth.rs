@@ -3,6 +3,7 @@
 
 use clferry::{Buffer, Engine, Grid, Route};
 
+use crate::support::cuda::on_stand_in;
 use crate::support::*;
 
 /// A quarter of the least that `malloc` hands out.
@@ -11,7 +12,7 @@ const TOLERATED: f64 = 8.0;
 /// What the real driver loses in a peer copy's four hand-overs: 32 bytes each, or 48 where `malloc`
 /// fills a hole. The stand-in loses none, so that there it hides no leak of ours.
 fn lost_in_hand_overs() -> f64 {
-    if std::env::var_os("TEST_CUDA").is_some() { 0.0 } else { 4.0 * 48.0 }
+    if on_stand_in() { 0.0 } else { 4.0 * 48.0 }
 }
 
 /// The bytes that the library and the drivers hold from `malloc`, modulo 4 GiB.

@@ -130,7 +130,7 @@ cuda_test!(
         // What the app releases is freed with no further call, and with no engine.
         drop(ferry);
         drop((part, x, y, z));
-        if std::env::var_os("TEST_CUDA").is_some() {
+        if on_stand_in() {
             eventually("CUDA's memory is freed", || cuda_count("live") == 0);
         }
     }

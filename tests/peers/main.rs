@@ -37,6 +37,8 @@ macro_rules! cuda_test {
 
 mod amd;
 #[cfg(feature = "cuda")]
+mod failures;
+#[cfg(feature = "cuda")]
 mod graphs;
 #[cfg(feature = "cuda")]
 mod growth;

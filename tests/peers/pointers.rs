@@ -25,6 +25,7 @@ cuda_test!(
     }
 );
 
+// This one holds on real GPUs too, if the OpenCL loader is shown only a CPU driver.
 cuda_test!(
     2,
     "",
@@ -32,19 +33,22 @@ cuda_test!(
     fn pointers_work_through_a_pinned_pool_with_no_nvidia_opencl_driver() {
         let gpus: Vec<_> =
             clferry::devices().unwrap().iter().filter(|info| info.cuda_ordinal.is_some()).collect();
-        assert!(gpus.len() == 2 && gpus.iter().all(|gpu| !gpu.has_opencl));
+        assert!(!gpus.is_empty() && gpus.iter().all(|gpu| !gpu.has_opencl));
         let (engine, data) = (Engine::new().unwrap(), noise(2, 5 * MIB));
         assert!(
             matches!(engine.open("nvidia:0"), Err(Error::Invalid(text)) if text.contains("not installed"))
         );
-        let apps = [0, 1].map(|i| CudaApp::new(gpus[i], Style::Primary, data.len()));
+        let apps = [0, gpus.len() - 1].map(|i| CudaApp::new(gpus[i], Style::Primary, data.len()));
         let ([p, q], cpu) = ([0, 1].map(|i| apps[i].adopt(&engine)), engine.open("cpu:0").unwrap());
         let (x, y) = (cpu.upload(&data).unwrap(), cpu.alloc(data.len()).unwrap());
         engine.copy(&x, &p).unwrap();
         engine.copy(&p, &q).unwrap();
         engine.copy(&q, &y).unwrap();
         assert_holds(&y, &data);
-        assert!(cuda_count("cuMemHostRegister_v2") > 0 && cuda_count("unpinned") == 0);
+        if on_stand_in() {
+            assert_eq!(gpus.len(), 2);
+            assert!(cuda_count("cuMemHostRegister_v2") > 0 && cuda_count("unpinned") == 0);
+        }
     }
 );
 

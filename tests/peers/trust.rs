@@ -37,7 +37,7 @@ cuda_test!(
             4,
             "once a direction, in the probe and for real"
         );
-        eventually("all is released", || cuda_count("live") == 0 && live() == [0; 5]);
+        eventually("all is released", || cuda_count("live") == 0 && live() == [0; 6]);
     }
 );
 
@@ -188,32 +188,6 @@ cuda_test!(
     2,
     "",
     "",
-    fn each_opencl_call_of_a_peer_copy_can_fail_and_the_buffers_come_back() {
-        faults::all_is_released(|| {
-            let (engine, a, b) = setup_with(Engine::builder().route(Route::CudaPeer));
-            tell("clear");
-            let data = noise(1, 2 * MIB);
-            for placement in [Placement::Default, Placement::Plain] {
-                let [x, y] = [&a, &b].map(|gpu| gpu.alloc_with(data.len(), placement).unwrap());
-                x.write(&data).unwrap();
-                let work = || engine.copy(&x, &y)?.wait().map(drop);
-                faults::fail_calls(
-                    &["fail *", "late *"],
-                    &engine,
-                    &[&y],
-                    &data,
-                    || assert_holds(&x, &data),
-                    work,
-                );
-            }
-        });
-    }
-);
-
-cuda_test!(
-    2,
-    "",
-    "",
     fn a_copy_whose_windows_cannot_be_made_goes_staged() {
         let (engine, a, b) = setup();
         let data = noise(2, 32 * MIB);
@@ -226,24 +200,6 @@ cuda_test!(
         assert_eq!(engine.copy(&x, &y).unwrap().wait().unwrap().route, Route::Staged);
         assert_holds(&y, &data);
         assert_one_warning("goes staged");
-    }
-);
-
-cuda_test!(
-    2,
-    "",
-    "",
-    fn a_failed_hand_over_whose_wait_is_refused_too_is_made_again() {
-        let (engine, a, b) = setup_with(Engine::builder().route(Route::CudaPeer));
-        let data = noise(1, 2 * MIB);
-        let (x, y) = (a.upload(&data).unwrap(), b.alloc(data.len()).unwrap());
-        engine.copy(&x, &y).unwrap().wait().unwrap();
-        let fired = count("fired");
-        tell("clear; late AcquireExternal nth=1; fail clWaitForEvents nth=3");
-        let error = engine.copy(&x, &y).unwrap().wait().unwrap_err().to_string();
-        assert!(error.contains("AcquireExternal") && count("fired") == fired + 2, "{error}");
-        // The layer refuses a buffer that OpenCL has not acquired.
-        assert_holds(&x, &data);
     }
 );
 

@@ -21,6 +21,11 @@ pub fn with_stand_in<'a>(command: &'a mut Command, settings: &str) -> &'a mut Co
     command.env("LD_LIBRARY_PATH", folder).env("TEST_CUDA", settings)
 }
 
+/// Whether this process has loaded the stand-in, and not a real driver.
+pub fn on_stand_in() -> bool {
+    std::env::var_os("TEST_CUDA").is_some()
+}
+
 fn ask_stand_in(function: &str, name: &str) -> i64 {
     let name = CString::new(name).unwrap();
     unsafe {
@@ -34,6 +39,10 @@ pub fn cuda_count(name: &str) -> i64 {
 
 pub fn cuda_refuse(function: &str) {
     ask_stand_in("cuda_refuse", function);
+}
+
+pub fn cuda_tell(order: &str) {
+    ask_stand_in("cuda_tell", order);
 }
 
 pub fn ok(code: CUresult) {

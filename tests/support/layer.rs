@@ -98,8 +98,8 @@ pub fn count(name: &str) -> i64 {
 }
 
 /// The references that the process holds.
-pub fn live() -> [i64; 5] {
-    ["contexts", "queues", "mems", "events", "maps"].map(count)
+pub fn live() -> [i64; 6] {
+    ["contexts", "queues", "mems", "code", "events", "maps"].map(count)
 }
 
 /// Keeps the library's warnings, for a test to read.

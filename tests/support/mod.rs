@@ -48,7 +48,10 @@ pub fn each_route(builder: &EngineBuilder) -> Vec<(Route, Engine, Device, Device
         applies.then_some((route, engine, a, b))
     };
     let routes: Vec<_> = Route::BETWEEN_DEVICES.iter().filter_map(usable).collect();
-    assert!(routes.len() >= 2, "staged and local always apply");
+    let applies = |route| routes.iter().any(|known| known.0 == route);
+    assert!(applies(Route::Staged) && applies(Route::Local));
+    let on_host = selectors().iter().any(|end| clferry::find(end).unwrap().shares_host_memory);
+    assert_eq!(applies(Route::Mapped), on_host);
     routes
 }
 

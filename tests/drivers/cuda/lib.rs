@@ -28,9 +28,9 @@ macro_rules! driver {
         pub extern "C" fn $name($($arg: $type),*) -> u32 {
             let $state = &mut *$crate::STATE.lock().unwrap();
             assert!($state.started || $crate::NEED_NO_START.contains(&stringify!($name)), "cuInit comes first");
-            if $state.refused == stringify!($name) {
+            if $state.refused == stringify!($name) || $state.fails(stringify!($name)) {
                 $state.count("fired");
-                return 2;
+                return $crate::OUT_OF_MEMORY;
             }
             *$state.counts.entry(stringify!($name)).or_default() += 1;
             #[allow(unused_unsafe)]
@@ -51,11 +51,18 @@ use std::sync::{LazyLock, Mutex};
 
 const NEED_NO_START: [&str; 2] = ["cuInit", "cuDriverGetVersion"];
 
+const OUT_OF_MEMORY: u32 = 2;
+
+/// Parts of the names of calls that `fail` passes over, since nothing can undo their failure.
+const UNFAILING: [&str; 6] = ["Current", "Destroy", "Free", "Release", "Unmap", "Unregister"];
+
 #[derive(Default)]
 pub struct State {
     started: bool,
     /// The function that fails, and does nothing.
     refused: String,
+    /// An order from `cuda_tell`, and how many more calls it takes to fire.
+    order: Option<(String, usize)>,
     last_handle: usize,
     counts: BTreeMap<&'static str, i64>,
     contexts: contexts::Contexts,
@@ -70,6 +77,19 @@ impl State {
     fn handle(&mut self) -> usize {
         self.last_handle += 16;
         self.last_handle
+    }
+
+    /// Counts a call against the order, if that is of this kind, and says whether it fires.
+    fn is_due(&mut self, kind: &str) -> bool {
+        let Some((_, left)) = self.order.as_mut().filter(|order| order.0 == kind) else {
+            return false;
+        };
+        *left -= 1;
+        self.order.take_if(|order| order.1 == 0).is_some()
+    }
+
+    fn fails(&mut self, call: &str) -> bool {
+        !UNFAILING.iter().any(|part| call.contains(part)) && self.is_due("fail")
     }
 
     fn count(&mut self, name: &'static str) {
@@ -145,5 +165,20 @@ pub unsafe extern "C" fn cuda_count(name: *const c_char) -> i64 {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuda_refuse(name: *const c_char) -> i64 {
     STATE.lock().unwrap().refused = unsafe { CStr::from_ptr(name) }.to_str().unwrap().into();
+    0
+}
+
+/// `fail nth=N` fails the Nth call from now. The Nth copy from now does nothing and fails its
+/// stream after `late nth=N`, and waits after `hold nth=N`. `clear` ends all three.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cuda_tell(order: *const c_char) -> i64 {
+    let state = &mut *STATE.lock().unwrap();
+    match unsafe { CStr::from_ptr(order) }.to_str().unwrap().split_once(" nth=") {
+        Some((kind, nth)) => state.order = Some((kind.into(), nth.parse().unwrap())),
+        None => {
+            state.order = None;
+            state.streams.mend();
+        }
+    }
     0
 }

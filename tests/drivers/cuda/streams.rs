@@ -13,12 +13,17 @@ struct Copy {
     len: usize,
     /// The two GPUs, if they differ.
     between: Option<(i32, i32)>,
+    fails: bool,
+    held: bool,
 }
 
+#[derive(Default)]
 struct Stream {
     context: usize,
     waiting: VecDeque<Copy>,
     done: usize,
+    /// How many copies were done before one failed.
+    failed_after: Option<usize>,
 }
 
 #[derive(Default)]
@@ -39,6 +44,13 @@ impl Streams {
         self.made().count()
     }
 
+    pub fn mend(&mut self) {
+        for stream in self.streams.values_mut() {
+            stream.failed_after = None;
+            stream.waiting.iter_mut().for_each(|copy| copy.held = false);
+        }
+    }
+
     pub fn any_in(&self, context: usize) -> bool {
         self.made().any(|owner| owner == context)
     }
@@ -55,11 +67,7 @@ impl State {
         let context = self.contexts.current();
         let handle = if handle == 0 { context } else { handle };
         if handle == context {
-            self.streams.streams.entry(handle).or_insert(Stream {
-                context,
-                waiting: VecDeque::new(),
-                done: 0,
-            });
+            self.streams.streams.entry(handle).or_insert(Stream { context, ..Stream::default() });
         }
         let stream = self.streams.streams.get_mut(&handle).expect("the stream is alive");
         assert_eq!(stream.context, context, "the stream's context is current");
@@ -76,7 +84,11 @@ impl State {
         if ends.iter().any(|&(address, device)| !device && self.memory.find(address).is_none()) {
             self.count("unpinned");
         }
-        self.stream(stream).1.waiting.push_back(Copy { ends, len, between });
+        let [fails, held] = ["late", "hold"].map(|kind| self.is_due(kind));
+        if fails || held {
+            self.count("fired");
+        }
+        self.stream(stream).1.waiting.push_back(Copy { ends, len, between, fails, held });
     }
 
     /// Makes a stream's copies until `count` are done, and says whether it got there.
@@ -84,14 +96,23 @@ impl State {
         while let Some(stream) =
             self.streams.streams.get_mut(&handle).filter(|stream| stream.done < count)
         {
-            let Some(&Copy { ends, len, between }) = stream.waiting.front() else { break };
+            let Some(&Copy { ends, len, between, fails, held }) = stream.waiting.front() else {
+                break;
+            };
             let faulty = |fault| between.is_some_and(|(from, to)| direction_is(fault, from, to));
             if faulty("hangs") {
                 self.count("fired");
                 return false;
             }
+            if held {
+                return false;
+            }
             stream.waiting.pop_front();
             stream.done += 1;
+            if fails {
+                stream.failed_after = Some(stream.done - 1);
+                continue;
+            }
             let gpu = self.contexts.gpu(stream.context);
             let [from, to] =
                 ends.map(
@@ -123,7 +144,7 @@ driver! {
     fn cuStreamCreate(state, stream: *mut usize, _flags: u32) {
         *stream = state.handle();
         let context = state.contexts.current();
-        state.streams.streams.insert(*stream, Stream { context, waiting: VecDeque::new(), done: 0 });
+        state.streams.streams.insert(*stream, Stream { context, ..Stream::default() });
     }
     fn cuStreamDestroy_v2(state, stream: usize) {
         assert!(state.stream(stream).1.waiting.is_empty(), "its copies have ended");
@@ -148,6 +169,9 @@ driver! {
         let (_, stream, count) = state.streams.events[&event];
         if !state.run(stream, count) {
             return 600;
+        }
+        if state.streams.streams.get(&stream).and_then(|stream| stream.failed_after).is_some_and(|done| done < count) {
+            return crate::OUT_OF_MEMORY;
         }
     }
 

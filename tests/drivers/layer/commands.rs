@@ -101,6 +101,7 @@ impl Command<'_> {
         let gate = (held || setting("lazy").is_some()).then(|| {
             let gate = next!(clCreateUserEvent(queue_info(queue, CL_QUEUE_CONTEXT), null_mut()));
             waits.push(gate);
+            count("deferred", (!held).into());
             gate
         });
         let (mut event, list) =

@@ -1,6 +1,6 @@
-//! Counts the references that the program holds, and lets the making of objects fail.
+//! Counts the references that the program holds, and lets the making and setting up of objects fail.
 
-use std::ffi::c_char;
+use std::ffi::{c_char, c_void};
 use std::ptr::null_mut;
 
 use opencl_sys::cl_icd::cl_icd_dispatch;
@@ -57,15 +57,40 @@ extern "C" fn create_buffer(
     create(call, "mems", code, || persona::create_buffer(context, flags, len, host, code))
 }
 
-type Notify = Option<unsafe extern "C" fn(*const c_char, *const std::ffi::c_void, usize, Raw)>;
+type Notify = Option<unsafe extern "C" fn(*const c_char, *const c_void, usize, Raw)>;
+
+extern "C" fn build_program(
+    program: Raw,
+    n: u32,
+    devices: *const Raw,
+    options: *const c_char,
+    notify: Option<unsafe extern "C" fn(Raw, Raw)>,
+    data: Raw,
+) -> i32 {
+    if fails("clBuildProgram") {
+        return CL_OUT_OF_RESOURCES;
+    }
+    next!(clBuildProgram(program, n, devices, options, notify, data))
+}
+
+extern "C" fn set_argument(kernel: Raw, index: u32, len: usize, value: *const c_void) -> i32 {
+    if fails("clSetKernelArg") {
+        return CL_OUT_OF_RESOURCES;
+    }
+    next!(clSetKernelArg(kernel, index, len, value))
+}
 
 pub fn install(table: &mut cl_icd_dispatch) {
+    table.clBuildProgram = Some(build_program);
+    table.clSetKernelArg = Some(set_argument);
     table.clCreateBuffer = Some(create_buffer);
     constructors! { table:
         "contexts" clCreateContext(properties: *const isize, n: u32, devices: *const Raw, notify: Notify, data: Raw);
         "queues" clCreateCommandQueue(context: Raw, device: Raw, properties: u64);
-        "mems" clCreateSubBuffer(mem: Raw, flags: u64, kind: u32, region: *const std::ffi::c_void);
+        "mems" clCreateSubBuffer(mem: Raw, flags: u64, kind: u32, region: *const c_void);
         "events" clCreateUserEvent(context: Raw);
+        "code" clCreateProgramWithSource(context: Raw, n: u32, texts: *mut *const c_char, lens: *const usize);
+        "code" clCreateKernel(program: Raw, name: *const c_char);
     }
     references! { table:
         "contexts" clRetainContext 1;
@@ -76,5 +101,7 @@ pub fn install(table: &mut cl_icd_dispatch) {
         "mems" clReleaseMemObject -1;
         "events" clRetainEvent 1;
         "events" clReleaseEvent -1;
+        "code" clReleaseProgram -1;
+        "code" clReleaseKernel -1;
     }
 }

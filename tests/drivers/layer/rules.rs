@@ -115,7 +115,8 @@ pub unsafe extern "C" fn layer_tell(orders: *const c_char) {
 }
 
 /// Reads a count: of calls by a function's name, of `fired` rules, of `violations` of the rule on
-/// concurrent writes, or of live `contexts`, `queues`, `mems`, `events` or `maps`.
+/// concurrent writes, of `deferred` commands, or of live `contexts`, `queues`, `mems`, `events`,
+/// `maps` or `code`, which is programs and kernels.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn layer_count(name: *const c_char) -> i64 {
     let name = unsafe { CStr::from_ptr(name) }.to_str().unwrap();

@@ -1,0 +1,128 @@
+//! Each call of a copy that CUDA makes fails in turn, or meets a cancel.
+
+use std::cell::Cell;
+
+use clferry::{Engine, Placement, Route};
+
+use crate::support::cuda::*;
+use crate::support::layer::{count, tell};
+use crate::support::*;
+
+const CUDA_FAULTS: [&str; 2] = ["cuda fail", "cuda late"];
+
+cuda_test!(
+    2,
+    "",
+    "",
+    fn each_call_of_a_peer_copy_can_fail_and_the_buffers_come_back() {
+        faults::all_is_released(|| {
+            let (engine, a, b) = setup_with(Engine::builder().route(Route::CudaPeer));
+            tell("clear");
+            let data = noise(1, 2 * MIB);
+            for placement in [Placement::Default, Placement::Plain] {
+                let [x, y] = [&a, &b].map(|gpu| gpu.alloc_with(data.len(), placement).unwrap());
+                x.write(&data).unwrap();
+                let work = || engine.copy(&x, &y)?.wait().map(drop);
+                faults::fail_calls(
+                    &[["fail *", "late *"], CUDA_FAULTS].concat(),
+                    &engine,
+                    &[&y],
+                    &data,
+                    || assert_holds(&x, &data),
+                    work,
+                );
+            }
+        });
+    }
+);
+
+cuda_test!(
+    2,
+    "",
+    "",
+    fn a_failed_hand_over_whose_wait_is_refused_too_is_made_again() {
+        let (engine, a, b) = setup_with(Engine::builder().route(Route::CudaPeer));
+        let data = noise(1, 2 * MIB);
+        let (x, y) = (a.upload(&data).unwrap(), b.alloc(data.len()).unwrap());
+        engine.copy(&x, &y).unwrap().wait().unwrap();
+        let fired = count("fired");
+        tell("clear; late AcquireExternal nth=1; fail clWaitForEvents nth=3");
+        let error = engine.copy(&x, &y).unwrap().wait().unwrap_err().to_string();
+        assert!(error.contains("AcquireExternal") && count("fired") == fired + 2, "{error}");
+        // The layer refuses a buffer that OpenCL has not acquired.
+        assert_holds(&x, &data);
+    }
+);
+
+cuda_test!(
+    2,
+    "",
+    "",
+    fn each_cuda_call_of_a_first_peer_copy_can_fail() {
+        let data = &noise(2, 2 * MIB);
+        faults::all_is_released(|| {
+            let (engine, a, b) = setup();
+            assert_eq!(crate::route_between(&engine, &a, &b), Route::CudaPeer, "the probe passes");
+        });
+        for placement in [Placement::Default, Placement::Plain] {
+            faults::fail_each_first_call("cuda fail", || {
+                let (engine, a, b) = setup();
+                let [x, y] = [&a, &b].map(|gpu| gpu.alloc_with(data.len(), placement).unwrap());
+                x.write(data).unwrap();
+                let (own, result) = (engine.clone(), y.clone());
+                let work = move || own.copy(&x, &y)?.wait().map(drop);
+                (engine, work, move || assert_holds(&result, data))
+            });
+        }
+    }
+);
+
+cuda_test!(
+    2,
+    "",
+    "clear",
+    fn each_cuda_call_of_a_copy_between_pointers_and_a_cpu_can_fail() {
+        faults::all_is_released(|| {
+            let ((engine, a, b), len) = (setup(), 2 * MIB);
+            let apps = [&a, &b].map(|gpu| CudaApp::new(gpu.info(), Style::Primary, len));
+            let [p, q] = apps.each_ref().map(|app| app.adopt(&engine));
+            let (x, round) = (engine.open("cpu:0").unwrap().alloc(len).unwrap(), Cell::new(0));
+            let work = || {
+                let data = noise(round.replace(round.get() + 1), len);
+                x.write(&data)?;
+                engine.copy(&x, &p)?.wait()?;
+                engine.copy(&p, &q)?.wait()?;
+                x.write(&vec![0; len])?;
+                engine.copy(&q, &x)?.wait()?;
+                assert_holds(&x, &data);
+                Ok(())
+            };
+            faults::fail_calls(&CUDA_FAULTS, &engine, &[], &[], || (), work);
+        });
+    }
+);
+
+cuda_test!(
+    2,
+    "",
+    "clear",
+    fn a_peer_copy_can_be_cancelled_at_each_command_and_the_buffers_come_back() {
+        faults::all_is_released(|| {
+            let (engine, a, b) = setup_with(Engine::builder().route(Route::CudaPeer));
+            let data = noise(3, 65 * MIB);
+            for (placement, hold, commands) in [
+                (Placement::Default, "cuda hold", 1),
+                (Placement::Plain, "cuda hold", 2),
+                (Placement::Plain, "hold clEnqueueCopyBuffer", 4),
+            ] {
+                let [x, y] = [&a, &b].map(|gpu| gpu.alloc_with(data.len(), placement).unwrap());
+                x.write(&data).unwrap();
+                let submit = || engine.copy(&x, &y);
+                assert!(
+                    faults::cancel_at_each_command(hold, &engine, &[&y], &data, submit) >= commands
+                );
+                assert_holds(&x, &data);
+            }
+        });
+    }
+);
