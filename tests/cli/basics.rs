@@ -131,7 +131,7 @@ fn bench_opens_a_single_gpu_twice_and_says_so_beside_the_data() {
     let (out, err) =
         run(layered(&mut clferry("bench --sizes 4k --no-calibration --csv"), "set gpus 1"), 0);
     assert!(err.contains("Two contexts on the same GPU"), "{err}");
-    assert!(out.starts_with("case,") && out.contains("copy,,clferry,0,0,4096,staged,"), "{out}");
+    assert!(out.starts_with("case,") && out.contains("copy,,,clferry,0,0,4096,staged,"), "{out}");
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod support;
 
 mod basics;
 mod doctor;
+mod fields;
 mod reports;
 
 use std::process::Command;

@@ -6,6 +6,7 @@ use anyhow::Result;
 
 use super::measure::measure_each_afresh;
 use super::results::Work;
+use super::shape::Shape;
 use super::{Bench, Method};
 use crate::raw::Mem;
 
@@ -47,6 +48,6 @@ pub fn run(bench: &mut Bench<'_>, count: usize) -> Result<()> {
         verify: Box::new(|pattern| to.holds(&dst, count, pattern)),
     }))?;
     let work = Work::between("backlog", from, to, count, "clferry-in-tenths");
-    bench.results.add(&Work { shape: format!("{count} pending"), ..work }, &timings);
+    bench.results.add(&Work { shape: Some(Shape::Pending(count)), ..work }, &timings);
     Ok(())
 }

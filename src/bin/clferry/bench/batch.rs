@@ -8,10 +8,10 @@ use anyhow::Result;
 use super::copy::{Ours, Pair};
 use super::measure::measure;
 use super::results::Work;
+use super::shape::Shape;
 use super::{Bench, Method};
 use crate::pattern::{Pattern, mix};
 use crate::raw::Mem;
-use crate::size;
 
 const PIECES: usize = 4096;
 const SLICES: usize = 1000;
@@ -76,7 +76,7 @@ fn between_devices(bench: &mut Bench<'_>, piece: usize) -> Result<()> {
     ];
     let work = Work::between("batch", bench.from, bench.to, piece * PIECES, "per-piece");
     bench.results.add(
-        &Work { shape: format!("{PIECES} pieces of {}", size::show(piece)), ..work },
+        &Work { shape: Some(Shape::Pieces { count: PIECES, len: piece }), ..work },
         &measure(&methods)?,
     );
     Ok(())
@@ -124,9 +124,8 @@ fn from_host(bench: &mut Bench<'_>, piece: usize) -> Result<()> {
             verify: Box::new(|p| site.holds(&plain, len, p)),
         },
     ];
-    let shape = format!("{SLICES} slices of {}", size::show(piece));
     let work = Work {
-        shape,
+        shape: Some(Shape::Slices { count: SLICES, len: piece }),
         from: "host".into(),
         same_gpu: false,
         ..Work::between("batch", site, site, len, "per-piece")

@@ -12,6 +12,7 @@ use super::ceiling::Ceiling;
 use super::copy::Pair;
 use super::measure::{measure, median_seconds};
 use super::results::Work;
+use super::shape::Shape;
 use super::{Bench, Method, Site};
 use crate::pattern::Pattern;
 use crate::raw::Mem;
@@ -37,6 +38,20 @@ struct Flow {
 }
 
 impl Collective {
+    /// As `--collectives` spells it.
+    fn name(self) -> &'static str {
+        match self {
+            Self::Broadcast => "broadcast",
+            Self::Scatter => "scatter",
+            Self::Gather => "gather",
+            Self::AllGather => "all-gather",
+            Self::AllToAll => "all-to-all",
+            Self::Reduce => "reduce",
+            Self::ReduceScatter => "reduce-scatter",
+            Self::AllReduce => "all-reduce",
+        }
+    }
+
     /// For `ranks` devices with `part` bytes each. The root is rank 0, and keeps its own data.
     fn flows(self, ranks: usize, part: usize) -> Vec<Flow> {
         let all = |offset| (0..ranks).map(|rank| (rank, offset)).collect::<Vec<_>>();
@@ -171,10 +186,9 @@ pub fn run(bench: &mut Bench<'_>, bytes: usize) -> Result<()> {
             verify: Box::new(verify),
         }))?;
 
-        let name = clap::ValueEnum::to_possible_value(&collective).unwrap_or_else(|| "".into());
         let work = Work::between("collective", bench.from, bench.to, len, "pinned-serial");
         let work = Work {
-            shape: format!("{} of {ranks}", name.get_name()),
+            shape: Some(Shape::Collective { name: collective.name(), ranks }),
             bus_factor: Some(collective.bus_factor(ranks)),
             ..work
         };

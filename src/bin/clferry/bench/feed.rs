@@ -11,6 +11,7 @@ use clferry::{Buffer, Route, Transfer};
 
 use super::measure::{measure, median_seconds};
 use super::results::Work;
+use super::shape::Shape;
 use super::{Bench, Method};
 use crate::raw::Kernel;
 
@@ -108,7 +109,12 @@ pub fn run(bench: &mut Bench<'_>, bytes: usize) -> Result<()> {
         slowest.map_or("upload", |stage| stage.method),
     );
     bench.results.add(
-        &Work { shape: format!("{BATCHES} batches"), from: "host".into(), same_gpu: false, ..work },
+        &Work {
+            shape: Some(Shape::Batches(BATCHES)),
+            from: "host".into(),
+            same_gpu: false,
+            ..work
+        },
         &timings,
     );
     Ok(())

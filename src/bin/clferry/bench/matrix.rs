@@ -2,6 +2,7 @@
 
 use super::pairs::{BOTH_WAYS, CASE, ONE_WAY};
 use super::results::Row;
+use super::shape::Shape;
 use crate::{output, size};
 
 pub struct Matrix<'a> {
@@ -16,18 +17,18 @@ pub const LEGEND: &str = "Rows are sources. The host's memory is pinned. A devic
 
 impl<'a> Matrix<'a> {
     pub fn all(rows: &'a [Row]) -> Vec<Self> {
-        let kinds = ["bandwidth", "latency"]
+        let kinds = [Shape::Bandwidth, Shape::Latency]
             .into_iter()
             .flat_map(|shape| [(shape, ONE_WAY), (shape, BOTH_WAYS)]);
-        let matrix = |(shape, method): (&str, &str)| {
+        let matrix = |(shape, method): (Shape, &str)| {
             let rows: Vec<_> = rows
                 .iter()
-                .filter(|row| (row.case, &*row.shape, row.method) == (CASE, shape, method))
+                .filter(|row| (row.case, row.shape, row.method) == (CASE, Some(shape), method))
                 .collect();
             let mut ends: Vec<_> = rows.iter().map(|row| &*row.from).collect();
             ends.sort_by_key(|end| end.parse::<usize>().ok());
             ends.dedup();
-            let (is_latency, bytes) = (shape == "latency", size::show(rows.first()?.bytes));
+            let (is_latency, bytes) = (shape == Shape::Latency, size::show(rows.first()?.bytes));
             let ways = if method == ONE_WAY { "one way" } else { "both ways at once" };
             let title = format!(
                 "{}, {ways}, {bytes} in all",

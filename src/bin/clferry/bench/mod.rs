@@ -18,6 +18,7 @@ pub mod measure;
 mod pairs;
 mod rect;
 mod results;
+mod shape;
 mod site;
 mod verdict;
 

@@ -5,6 +5,7 @@ use clferry::{Buffer, Engine, HostBuffer, Transfer};
 
 use super::measure::measure;
 use super::results::Work;
+use super::shape::Shape;
 use super::{Bench, Method, Site};
 use crate::pair::openable;
 use crate::pattern::Pattern;
@@ -97,7 +98,7 @@ fn between(bench: &mut Bench<'_>, site: &Site, other: Option<&Site>, len: usize)
         engine.calibrate(&site.device, &other.device)?;
         engine.calibrate(&other.device, &site.device)?;
     }
-    for (shape, len) in [("bandwidth", len), ("latency", SHORT)] {
+    for (shape, len) in [(Shape::Bandwidth, len), (Shape::Latency, SHORT)] {
         let end = |at| End::new(at, site, len);
         let ends = [[end(Some(site))?, end(other)?], [end(other)?, end(Some(site))?]];
         let copies = ends.each_ref().map(<[_; 2]>::each_ref);
@@ -108,10 +109,10 @@ fn between(bench: &mut Bench<'_>, site: &Site, other: Option<&Site>, len: usize)
         ];
         let timings = measure(&methods)?;
         for way in 0..if names[0] == names[1] { 1 } else { 2 } {
-            let work = Work::between(CASE, site, other.unwrap_or(site), len, "");
+            let work = Work::between(CASE, site, other.unwrap_or(site), len, ONE_WAY);
             let (from, to, same_gpu) =
                 (names[way].clone(), names[1 - way].clone(), work.same_gpu && other.is_some());
-            let work = Work { shape: shape.into(), from, to, same_gpu, ..work };
+            let work = Work { shape: Some(shape), from, to, same_gpu, baseline: None, ..work };
             bench.results.add(&work, &timings[way..=way]);
             bench.results.add(&Work { bytes: 2 * len, ..work }, &timings[2..]);
         }

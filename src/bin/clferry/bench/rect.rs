@@ -8,6 +8,7 @@ use clferry::Grid;
 use super::copy::{Ours, Pair};
 use super::measure::measure;
 use super::results::Work;
+use super::shape::Shape;
 use super::{Bench, Method};
 use crate::pattern::Pattern;
 
@@ -20,7 +21,7 @@ pub fn run(bench: &mut Bench<'_>, bytes: usize) -> Result<()> {
     let (ours, plain) =
         (Ours::new(bench, len, Default::default())?, Pair::plain(bench.from, bench.to, len)?);
     let pinned = RefCell::new(plain.pinned(slice)?);
-    for (axis, name) in ["x", "y", "z"].into_iter().enumerate() {
+    for axis in 0..3 {
         let (mut size, mut origin) = ([row, edge, edge], [0; 3]);
         size[axis] = [ELEMENT, 1, 1][axis];
         // As in a halo exchange: the source's last layer becomes the destination's first.
@@ -48,7 +49,7 @@ pub fn run(bench: &mut Bench<'_>, bytes: usize) -> Result<()> {
         let work = Work::between("rect", bench.from, bench.to, slice, "pinned-serial");
         bench
             .results
-            .add(&Work { shape: format!("{name}-face of {edge}³"), ..work }, &measure(&methods)?);
+            .add(&Work { shape: Some(Shape::Face { axis, edge }), ..work }, &measure(&methods)?);
     }
     Ok(())
 }

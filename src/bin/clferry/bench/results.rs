@@ -9,6 +9,7 @@ use super::Site;
 use super::matrix::{LEGEND, Matrix};
 use super::measure::Timing;
 use super::pairs;
+use super::shape::Shape;
 use crate::{output, size};
 
 #[derive(Default, Serialize)]
@@ -38,8 +39,7 @@ impl fmt::Display for Skipped {
 #[derive(Clone)]
 pub struct Work {
     pub case: &'static str,
-    /// Tells apart groups of one case that have the same ends and size.
-    pub shape: String,
+    pub shape: Option<Shape>,
     pub from: String,
     pub to: String,
     pub same_gpu: bool,
@@ -49,7 +49,7 @@ pub struct Work {
     /// What `Engine::estimate` expects of the method `clferry`, in seconds.
     pub estimate: Option<f64>,
     /// The method that ratios refer to.
-    pub baseline: &'static str,
+    pub baseline: Option<&'static str>,
 }
 
 impl Work {
@@ -63,14 +63,14 @@ impl Work {
         let same_gpu = from.name() == to.name() && !from.device.info().shares_host_memory;
         Self {
             case,
-            shape: String::new(),
+            shape: None,
             from: from.name(),
             to: to.name(),
             same_gpu,
             bytes,
             bus_factor: None,
             estimate: None,
-            baseline,
+            baseline: Some(baseline),
         }
     }
 }
@@ -78,7 +78,8 @@ impl Work {
 #[derive(Serialize, Clone)]
 pub struct Row {
     pub case: &'static str,
-    pub shape: String,
+    pub shape: Option<Shape>,
+    count: Option<usize>,
     pub method: &'static str,
     pub from: String,
     pub to: String,
@@ -89,7 +90,7 @@ pub struct Row {
     p90_s: f64,
     samples: usize,
     pub gb_per_s: f64,
-    baseline: &'static str,
+    baseline: Option<&'static str>,
     /// The baseline's median over this method's.
     ratio: Option<f64>,
     pub verified: bool,
@@ -132,7 +133,7 @@ impl Results {
     }
 
     pub fn add(&mut self, work: &Work, timings: &[Timing]) {
-        let baseline = timings.iter().find(|timing| timing.method == work.baseline);
+        let baseline = timings.iter().find(|timing| Some(timing.method) == work.baseline);
         self.results.extend(timings.iter().map(|timing| {
             let Work {
                 case,
@@ -151,6 +152,7 @@ impl Results {
                 to_name: name_of(&to),
                 case,
                 shape,
+                count: shape.and_then(Shape::count),
                 method: timing.method,
                 from,
                 to,
@@ -200,7 +202,7 @@ impl Results {
     /// One for each case, but for the matrices.
     pub fn tables(&self) -> Vec<String> {
         let table = |rows: &[Row]| {
-            let ratio = format!("vs {}", rows[0].baseline);
+            let ratio = format!("vs {}", rows[0].baseline.unwrap_or_default());
             let header = [
                 rows[0].case,
                 "size",
@@ -241,7 +243,7 @@ impl Row {
                 self.from,
                 self.to,
                 if self.same_gpu { " same GPU" } else { "" },
-                self.shape
+                self.shape.map_or_else(String::new, |shape| shape.to_string())
             )
             .trim_end()
             .into(),

@@ -1,0 +1,48 @@
+//! What scripts rely on in JSON and CSV: stable names, numbers as numbers, and null for the rest.
+
+use crate::*;
+
+const BENCH: &str = "bench --no-calibration";
+
+#[test]
+fn a_shape_is_a_stable_name_with_its_count_beside_it() {
+    let collectives =
+        "broadcast,scatter,gather,all-gather,all-to-all,reduce,reduce-scatter,all-reduce";
+    let table = [
+        ("rect --sizes 4000".into(), vec![("x-face", 10), ("y-face", 10), ("z-face", 10)]),
+        ("batch --sizes 4".into(), vec![("pieces", 4096), ("slices", 1000)]),
+        ("backlog --sizes 20".into(), vec![("pending", 20)]),
+        ("feed --sizes 4k".into(), vec![("batches", 32)]),
+        (
+            format!("collective --sizes 96 --ranks 3 --collectives {collectives}"),
+            collectives.split(',').map(|name| (name, 3)).collect(),
+        ),
+    ];
+    for (arguments, expected) in table {
+        let rows = results(&mut clferry(&format!("{BENCH} --json --case {arguments}")), 0);
+        let mut shapes: Vec<_> = rows
+            .iter()
+            .map(|row| (row["shape"].as_str().unwrap(), row["count"].as_u64().unwrap()))
+            .collect();
+        shapes.dedup();
+        assert_eq!(shapes, expected);
+    }
+    let rect = format!("{BENCH} --case rect --sizes 4000");
+    let (csv, _) = run(clferry(&rect).arg("--csv"), 0);
+    assert!(csv.starts_with("case,shape,count,") && csv.contains("rect,x-face,10,"), "{csv}");
+    assert!(run(&mut clferry(&rect), 0).0.contains("x-face of 10³"));
+}
+
+#[test]
+fn what_does_not_apply_to_a_row_is_null_and_never_empty_text() {
+    let arguments = "--case copy,host,contexts --all-pairs --sizes 4k --json";
+    for row in results(&mut clferry(&format!("{BENCH} {arguments}")), 0) {
+        let in_matrix = row["case"] == "all-pairs";
+        assert_eq!(
+            ["shape", "count", "baseline"].map(|field| row.get(field).unwrap().is_null()),
+            [!in_matrix, true, in_matrix],
+            "{row}"
+        );
+        assert!(row.as_object().unwrap().values().all(|value| value != ""), "{row}");
+    }
+}
