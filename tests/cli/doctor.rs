@@ -135,3 +135,19 @@ fn wrong_bytes_and_a_missing_driver_are_findings_and_exit_1() {
     let (out, err) = run(doctor(&root, "", "").env("OCL_ICD_VENDORS", root.join("proc")), 1);
     assert!(out.contains("nvidia.icd") && err.contains("Install"), "{out}{err}");
 }
+
+#[test]
+fn in_json_every_unknown_is_null() {
+    let root = folder("unknowns");
+    device(&root, "0000:10:00.0", "max_link_width=8");
+    let orders = "set gpus 2; fail clCreateContext";
+    let report = document(&mut doctor(&root, "--json", orders), 1);
+    for field in ["link_now", "numa_node", "pinned", "pageable"] {
+        assert_eq!(report["devices"][0].get(field), Some(&Value::Null), "{field}");
+    }
+    assert_eq!(report["devices"][0]["link_most"], json!({ "generation": null, "width": 8 }));
+    assert_eq!(report["devices"][1].get("link_most"), Some(&Value::Null));
+    assert_eq!(report["pairs"][0]["pool_pinned"], json!([null, null]));
+    let (out, _) = run(&mut doctor(&root, "", orders), 1);
+    assert!(out.contains("source: unknown; destination: unknown"), "{out}");
+}

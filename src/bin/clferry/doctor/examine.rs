@@ -41,8 +41,8 @@ pub struct PairReport {
     pub bytes: Option<usize>,
     pub route: Option<&'static str>,
     pub other_routes: Vec<Loser>,
-    /// For the source, and for the destination: `yes`, `no`, `not needed` or `unknown`.
-    pub pool_pinned: [&'static str; 2],
+    /// For the source, and for the destination: `yes`, `no` or `not needed`, if it is known.
+    pub pool_pinned: [Option<&'static str>; 2],
     pub gb_per_s: Option<f64>,
     pub ceiling_gb_per_s: Option<f64>,
     pub share_of_ceiling: Option<f64>,
@@ -92,22 +92,21 @@ pub fn device(engine: &Engine, system: &System, info: &'static DeviceInfo) -> De
 }
 
 /// Whether a device treats memory as pinned shows only in its speed, set beside the device's own.
-fn pinned_verdict(report: &DeviceReport, found: Speeds) -> &'static str {
+fn pinned_verdict(report: &DeviceReport, found: Speeds) -> Option<&'static str> {
     let rate = |speeds: Speeds| (speeds.up_gb_per_s * speeds.down_gb_per_s).sqrt();
     match (report.pinned.map(rate), report.pageable.map(rate)) {
-        _ if report.info.shares_host_memory => "not needed",
+        _ if report.info.shares_host_memory => Some("not needed"),
         (Some(pinned), Some(pageable)) if pinned > 1.3 * pageable => {
-            if rate(found) > (pinned * pageable).sqrt() { "yes" } else { "no" }
+            Some(if rate(found) > (pinned * pageable).sqrt() { "yes" } else { "no" })
         }
-        _ => "unknown",
+        _ => None,
     }
 }
 
 pub fn pair(engine: &Engine, ends: [&DeviceReport; 2]) -> PairReport {
     let [from, to] = ends.map(|end| end.device.clone());
     let same_gpu = from == to && !ends[0].info.shares_host_memory;
-    let mut report =
-        PairReport { from, to, same_gpu, pool_pinned: ["unknown"; 2], ..PairReport::default() };
+    let mut report = PairReport { from, to, same_gpu, ..PairReport::default() };
     report.error = measure_pair(engine, ends, &mut report).err().map(|error| format!("{error:#}"));
     report
 }

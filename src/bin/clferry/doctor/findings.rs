@@ -59,7 +59,9 @@ pub fn findings(facts: &Facts<'_>) -> Vec<Finding> {
         }
     }
     for PairReport { from, to, pool_pinned, share_of_ceiling, error, .. } in facts.pairs {
-        for (device, _) in [from, to].into_iter().zip(pool_pinned).filter(|end| *end.1 == "no") {
+        for (device, _) in
+            [from, to].into_iter().zip(pool_pinned).filter(|end| *end.1 == Some("no"))
+        {
             add(
                 "unpinned-pool",
                 format!(

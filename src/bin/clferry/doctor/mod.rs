@@ -91,7 +91,8 @@ impl Report {
             ]);
         }
         for pair in &self.pairs {
-            let PairReport { from, to, pool_pinned: [at_source, at_destination], .. } = pair;
+            let PairReport { from, to, .. } = pair;
+            let [at_source, at_destination] = pair.pool_pinned.map(known);
             let [rate, ceiling] = [pair.gb_per_s, pair.ceiling_gb_per_s]
                 .map(|rate| known(rate.map(|rate| format!("{rate:.1} GB/s"))));
             let share = known(pair.share_of_ceiling.map(|share| format!("{:.0}%", 100.0 * share)));

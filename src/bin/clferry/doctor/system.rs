@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
 pub struct System(pub PathBuf);
 
@@ -17,8 +17,10 @@ pub struct Link {
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
 pub struct Slot {
     /// The slowest link on the way to the host, since some cards have a switch of their own inside.
+    #[serde(serialize_with = "null_if_unknown")]
     pub link_now: Link,
     /// What the card can do.
+    #[serde(serialize_with = "null_if_unknown")]
     pub link_most: Link,
     pub numa_node: Option<u32>,
     /// Whether an IOMMU translates its addresses.
@@ -52,6 +54,10 @@ impl fmt::Display for Link {
             }
         }
     }
+}
+
+fn null_if_unknown<S: Serializer>(link: &Link, serializer: S) -> Result<S::Ok, S::Error> {
+    (*link != Link::default()).then_some(link).serialize(serializer)
 }
 
 fn read(folder: &Path, name: &str) -> Option<String> {
