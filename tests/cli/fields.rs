@@ -1,5 +1,8 @@
 //! What scripts rely on in JSON and CSV: stable names, numbers as numbers, and null for the rest.
 
+use serde_json::json;
+
+use crate::support::layer::layered;
 use crate::*;
 
 const BENCH: &str = "bench --no-calibration";
@@ -44,5 +47,16 @@ fn what_does_not_apply_to_a_row_is_null_and_never_empty_text() {
             "{row}"
         );
         assert!(row.as_object().unwrap().values().all(|value| value != ""), "{row}");
+    }
+}
+
+#[test]
+fn a_check_names_one_route_and_lists_all_that_it_took() {
+    let check = || clferry("check --from 0 --to 0 --json");
+    let rows = results(&mut check(), 0);
+    assert!(rows.iter().all(|row| row["route"].is_string() && row["route"] == row["routes"][0]));
+    assert!(rows.iter().any(|row| row["routes"].as_array().unwrap().len() > 1), "{rows:?}");
+    for row in results(layered(&mut check(), "fail clCreateContext"), 1) {
+        assert_eq!((row.get("route"), &row["routes"]), (Some(&Value::Null), &json!([])));
     }
 }

@@ -34,7 +34,9 @@ struct Row {
     method: &'static str,
     from: String,
     to: String,
-    route: String,
+    /// The one that most copies took, as in `bench`.
+    route: Option<&'static str>,
+    routes: Vec<&'static str>,
     copies: usize,
     bytes: usize,
     verified: bool,
@@ -45,18 +47,17 @@ impl Row {
     fn new(method: &'static str, [from, to]: [Option<&DeviceInfo>; 2], tally: Tally) -> Self {
         let name =
             |end: Option<&DeviceInfo>| end.map_or("host".into(), |info| info.index.to_string());
-        let route = tally.routes.iter().map(|route| route.name()).collect::<Vec<_>>().join("+");
-        let (Tally { copies, bytes, .. }, error) =
-            (&tally, tally.error.as_ref().map(|e| format!("{e:#}")));
+        let (routes, error) = (tally.route_names(), tally.error.map(|error| format!("{error:#}")));
         let (from, to, verified) = (name(from), name(to), error.is_none());
         Self {
             case: "check",
             method,
             from,
             to,
-            route,
-            copies: *copies,
-            bytes: *bytes,
+            route: routes.first().copied(),
+            routes,
+            copies: tally.routes.len(),
+            bytes: tally.bytes,
             verified,
             error,
         }
@@ -213,7 +214,14 @@ fn print(rows: &[Row], json: bool) -> Result<()> {
     let cells = |row: &Row| {
         let result = row.error.as_ref().map_or("ok".into(), |error| format!("FAILED: {error}"));
         let moved = format!("{} copies, {}", row.copies, size::show(row.bytes));
-        vec![row.from.clone(), row.to.clone(), row.method.into(), row.route.clone(), moved, result]
+        vec![
+            row.from.clone(),
+            row.to.clone(),
+            row.method.into(),
+            row.routes.join(", "),
+            moved,
+            result,
+        ]
     };
     for info in clferry::devices()? {
         output::data(info)?;

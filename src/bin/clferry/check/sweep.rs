@@ -1,5 +1,6 @@
 //! Copies between two ends at awkward sizes and offsets, and compares every byte of both.
 
+use std::cmp::Reverse;
 use std::ops::Range;
 
 use anyhow::{Context, Result, bail};
@@ -92,8 +93,8 @@ pub fn applies(engine: &Engine, src: &End, dst: &End) -> Result<bool> {
 
 #[derive(Default)]
 pub struct Tally {
+    /// The route of each copy.
     pub routes: Vec<Route>,
-    pub copies: usize,
     pub bytes: usize,
     pub error: Option<anyhow::Error>,
 }
@@ -101,6 +102,15 @@ pub struct Tally {
 impl Tally {
     pub fn failed(error: anyhow::Error) -> Self {
         Self { error: Some(error), ..Self::default() }
+    }
+
+    /// Each route once, from the one that most copies took. Ties go by name.
+    pub fn route_names(&self) -> Vec<&'static str> {
+        let mut routes = self.routes.clone();
+        let copies = |route: &Route| self.routes.iter().filter(|&taken| taken == route).count();
+        routes.sort_by_key(|route| (Reverse(copies(route)), route.name()));
+        routes.dedup();
+        routes.into_iter().map(Route::name).collect()
     }
 }
 
@@ -113,10 +123,7 @@ pub fn sweep(engine: &Engine, mut src: End, mut dst: End) -> Tally {
         src.set(&before)?;
         dst.set(&expected)?;
         let route = copy(engine, &src, from.clone(), &mut dst, to.clone())?.route;
-        if !tally.routes.contains(&route) {
-            tally.routes.push(route);
-        }
-        tally.copies += 1;
+        tally.routes.push(route);
         tally.bytes += len;
         expected[to.clone()].copy_from_slice(&before[from.clone()]);
         dst.compare(&expected).with_context(|| format!("destination of {from:?} to {to:?}"))?;
@@ -146,5 +153,17 @@ fn copy(
         (Device { buffer: x, .. }, Pageable(y)) => x.slice(from)?.read(&mut y[to]),
         (Pageable(x), Device { buffer: y, .. }) => y.slice(to)?.write(&x[from]),
         _ => unreachable!("one end of a sweep is a device"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn routes_are_named_once_each_from_the_one_taken_most() {
+        use Route::{Direct, Mapped, Staged};
+        let tally = Tally { routes: vec![Mapped, Staged, Direct, Staged], ..Tally::default() };
+        assert_eq!(tally.route_names(), ["staged", "direct", "mapped"]);
     }
 }
