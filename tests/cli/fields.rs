@@ -60,3 +60,13 @@ fn a_check_names_one_route_and_lists_all_that_it_took() {
         assert_eq!((row.get("route"), &row["routes"]), (Some(&Value::Null), &json!([])));
     }
 }
+
+#[test]
+fn a_soak_says_which_devices_ran() {
+    for (ends, devices) in [("", json!(["0", "1"])), ("--from 1 --to 1", json!(["1"]))] {
+        let rows = results(&mut clferry(&format!("check --soak 0.1s --json {ends}")), 0);
+        assert_eq!(rows[0]["devices"], devices);
+    }
+    let (out, _) = run(&mut clferry("check --soak 0.1s --from 1 --to 1"), 0);
+    assert!(out.contains("device 1:") && !out.contains("device 0:"), "{out}");
+}

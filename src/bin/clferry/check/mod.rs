@@ -120,11 +120,12 @@ fn run_soak(options: &Options, infos: &[&DeviceInfo], time: Duration) -> Result<
     drop(progress);
     let transfers: u64 = periods.iter().map(|period| period.transfers).sum();
     if options.json {
+        let names: Vec<_> = infos.iter().map(|info| info.index.to_string()).collect();
         let (verified, error) =
             (outcome.is_ok(), outcome.as_ref().err().map(|error| format!("{error:#}")));
         let result = serde_json::json!({
-            "case": "soak", "seed": options.seed, "transfers": transfers, "periods": periods,
-            "verified": verified, "error": error,
+            "case": "soak", "devices": names, "seed": options.seed, "transfers": transfers,
+            "periods": periods, "verified": verified, "error": error,
         });
         output::json(&serde_json::json!({ "results": [result] }))?;
     } else {
@@ -140,6 +141,8 @@ fn run_soak(options: &Options, infos: &[&DeviceInfo], time: Duration) -> Result<
             .map(|known| known.unwrap_or_else(|| "unknown".into()))
             .to_vec()
         };
+        infos.iter().try_for_each(output::data)?;
+        output::data("")?;
         output::data(output::table(
             &["transfers", "latency", "resident", "heap", "open files"],
             0,
