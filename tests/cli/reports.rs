@@ -49,6 +49,27 @@ fn the_verdict_follows_whichever_calls_the_driver_is_slow_at() {
 }
 
 #[test]
+fn a_move_has_figures_only_if_it_stands_out_from_its_kernels() {
+    let implicit = |timed_are_slow: bool| {
+        // Of each round's ten launches the third and fourth are timed. Ten more time the kernels
+        // alone. A rule that fires hides the call from those after it, so the last comes first.
+        let slow = (1..=330).rev().filter(|nth| [3, 4].contains(&(nth % 10)) == timed_are_slow);
+        let orders: String =
+            slow.map(|nth| format!("; delay NDRange us=20000 nth={nth}")).collect();
+        let mut command = clferry(&format!("{CONTEXTS} --json"));
+        let found = document(layered(&mut command, &format!("{GPUS}{orders}")), 0);
+        let row = &found["results"][0];
+        assert!(row["method"] == "single-context-implicit" && row["verified"] == true);
+        let figures = ["median_s", "p10_s", "p90_s", "gb_per_s", "ratio"];
+        let words = ["notes", "verdict"].map(|field| found[field].to_string());
+        (figures.map(|field| row[field].as_f64()), words.map(|text| text.contains("to measure")))
+    };
+    assert_eq!(implicit(false), ([None; 5], [true; 2]));
+    let (figures, words) = implicit(true);
+    assert!(figures.iter().all(|figure| *figure > Some(0.0)) && words == [false; 2], "{figures:?}");
+}
+
+#[test]
 fn a_method_that_moves_nothing_is_caught_and_cannot_win() {
     let (rows, verdict) = contexts("", &format!("{GPUS}; drop CopyBuffer"), 1);
     let wrong: Vec<_> = rows.into_iter().filter(|row| row["verified"] == false).collect();

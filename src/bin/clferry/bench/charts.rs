@@ -43,12 +43,12 @@ fn write(area: &Area<'_>, text: &str, at: (i32, i32), align: HPos) -> Result<()>
 
 /// Bandwidth against size, with a line for each method. `rows` is not empty.
 pub fn lines(title: &str, rows: &[&Row]) -> Result<String> {
-    let span = |of: fn(&Row) -> f64| {
-        rows.iter()
-            .fold((f64::MAX, 0.0f64), |(low, high), row| (low.min(of(row)), high.max(of(row))))
+    let span = |of: fn(&Row) -> Option<f64>| {
+        let values = rows.iter().filter_map(|row| of(row));
+        values.fold((f64::MAX, 0.0f64), |(low, high), value| (low.min(value), high.max(value)))
     };
     let (sizes, (slowest, fastest)) =
-        (span(|row| (row.bytes as f64).log2()), span(|row| row.gb_per_s));
+        (span(|row| Some((row.bytes as f64).log2())), span(|row| row.gb_per_s));
     // A peer copy within one GPU would flatten every other line.
     let by_decades = fastest > 200.0;
     let height = |rate: f64| if by_decades { rate.log10() } else { rate };
@@ -83,8 +83,9 @@ pub fn lines(title: &str, rows: &[&Row]) -> Result<String> {
             .draw()?;
         for (index, &method) in methods.iter().enumerate() {
             let own = rows.iter().filter(|row| row.method == method);
-            let mut points: Vec<_> =
-                own.map(|row| ((row.bytes as f64).log2(), height(row.gb_per_s))).collect();
+            let mut points: Vec<_> = own
+                .filter_map(|row| Some(((row.bytes as f64).log2(), height(row.gb_per_s?))))
+                .collect();
             points.sort_by(|a, b| a.0.total_cmp(&b.0));
             let colour = if method == "ceiling" { GREY } else { COLOURS[index % COLOURS.len()] };
             let (style, y) = (
@@ -101,10 +102,10 @@ pub fn lines(title: &str, rows: &[&Row]) -> Result<String> {
 
 /// A bar for each row's time.
 pub fn bars(rows: &[&Row]) -> Result<String> {
-    let longest = rows.iter().map(|row| row.median_s).fold(0.0, f64::max);
+    let longest = rows.iter().filter_map(|row| row.median_s).fold(0.0, f64::max);
     svg((860, 30 * rows.len() as i32 + 10), |area| {
         for (row, y) in rows.iter().zip((20..).step_by(30)) {
-            let end = 231 + (520.0 * row.median_s / longest) as i32;
+            let end = 231 + row.median_s.map_or(0, |time| (520.0 * time / longest) as i32);
             let colour = match row.method {
                 "clferry" => COLOURS[0],
                 single if single.starts_with("single") => COLOURS[2],
@@ -112,7 +113,7 @@ pub fn bars(rows: &[&Row]) -> Result<String> {
             };
             area.draw(&Rectangle::new([(230, y - 11), (end, y + 11)], colour.filled()))?;
             write(area, row.method, (220, y), HPos::Right)?;
-            write(area, &size::show_time(row.median_s), (end + 8, y), HPos::Left)?;
+            write(area, &row.shown_time(), (end + 8, y), HPos::Left)?;
         }
         Ok(())
     })

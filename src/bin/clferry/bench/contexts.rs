@@ -10,6 +10,7 @@ use super::verdict::{Kinship, verdict};
 use super::{Bench, Method, Site};
 use crate::pattern::Pattern;
 use crate::raw::{Context, Kernel, Mem, Queue};
+use crate::size;
 
 pub const IMPLICIT: &str = "single-context-implicit";
 pub const MIGRATE: &str = "single-context-migrate";
@@ -82,13 +83,17 @@ impl Together {
         }))
     }
 
-    /// Takes away what the two kernels need when the bytes are already on their devices.
-    fn discount(&self, pair: &Pair<'_>, implicit: &mut Timing) -> Result<()> {
-        const SHORTEST: f64 = 1e-7;
+    /// Takes away what the two kernels need when the bytes are already on their devices. If only
+    /// noise is left, it gives a note of what was measured.
+    fn discount(&self, pair: &Pair<'_>, implicit: &mut Timing) -> Result<Option<String>> {
         let own = |end| median_seconds(|| self.flip(end, &pair.src, pair.len));
-        let kernels = own(0)? + own(1)?;
-        implicit.samples.iter_mut().for_each(|time| *time = (*time - kernels).max(SHORTEST));
-        Ok(())
+        let (whole, kernels) = (implicit.quantile(0.5), own(0)? + own(1)?);
+        implicit.samples.iter_mut().for_each(|time| *time -= kernels);
+        let [whole, kernels] = [whole, kernels].map(size::show_time);
+        let len = size::show(pair.len);
+        Ok(implicit.median().is_none().then(|| {
+            format!("At {len}, {IMPLICIT} takes {whole} with its kernels, which alone take {kernels}: the move is too short to measure.")
+        }))
     }
 }
 
@@ -129,7 +134,11 @@ pub fn run(bench: &mut Bench<'_>, len: usize) -> Result<()> {
         ours.copy("clferry", bench.engine),
     ]);
     let mut timings = measure_each_afresh(&methods)?;
-    single.map_or(Ok(()), |(together, pair)| together.discount(pair, &mut timings[0]))?;
+    if let Some((together, pair)) = single
+        && let Some(note) = together.discount(pair, &mut timings[0])?
+    {
+        bench.results.note(note);
+    }
 
     let [from_info, to_info] = [from, to].map(|site| site.device.info());
     let kinship = match &together {
@@ -144,7 +153,7 @@ pub fn run(bench: &mut Bench<'_>, len: usize) -> Result<()> {
         Ok(_) => Kinship::Apart,
     };
     let right = timings.iter().filter(|timing| timing.verified);
-    let medians: Vec<_> = right.map(|timing| (timing.method, timing.quantile(0.5))).collect();
+    let medians: Vec<_> = right.map(|timing| (timing.method, timing.median())).collect();
     bench.results.add(&Work::between("contexts", from, to, len, "multi-context-pinned"), &timings);
     bench.results.conclude(len, verdict(len, &medians, kinship));
     Ok(())

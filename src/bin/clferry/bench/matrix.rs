@@ -42,10 +42,10 @@ impl<'a> Matrix<'a> {
     /// The text of a cell, and how good it is: from 0, to 1 for the best.
     pub fn cell(&self, from: &str, to: &str) -> Option<(String, f64)> {
         let row = self.rows.iter().rev().find(|row| row.from == from && row.to == to)?;
-        let best = self.rows.iter().map(|row| row.median_s).fold(f64::MAX, f64::min);
-        let value = if self.is_latency { row.median_s * 1e6 } else { row.gb_per_s };
+        let best = self.rows.iter().filter_map(|row| row.median_s).fold(f64::MAX, f64::min);
+        let value = if self.is_latency { row.median_s? * 1e6 } else { row.gb_per_s? };
         let mark = if row.verified { ["", "*"][usize::from(row.same_gpu)] } else { " WRONG" };
-        Some((format!("{value:.1}{mark}"), best / row.median_s))
+        Some((format!("{value:.1}{mark}"), best / row.median_s?))
     }
 
     pub fn table(&self) -> String {

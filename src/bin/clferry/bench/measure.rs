@@ -28,6 +28,11 @@ pub struct Timing {
 }
 
 impl Timing {
+    /// `None` if the samples are differences whose spread reaches zero: they are then only noise.
+    pub fn median(&self) -> Option<f64> {
+        (self.quantile(0.1) > 0.0).then(|| self.quantile(0.5))
+    }
+
     pub fn quantile(&self, share: f64) -> f64 {
         let at = share * (self.samples.len() - 1) as f64;
         let (below, above) = (self.samples[at.floor() as usize], self.samples[at.ceil() as usize]);
@@ -112,6 +117,17 @@ mod tests {
     use std::cell::Cell;
 
     use super::*;
+
+    #[test]
+    fn differences_whose_spread_reaches_zero_have_no_median() {
+        let table =
+            [([1.0, 2.0, 3.0], Some(2.0)), ([-1.0, 2.0, 3.0], None), ([-3.0, -2.0, -1.0], None)];
+        for (samples, median) in table {
+            let timing =
+                Timing { method: "", route: None, samples: samples.into(), verified: true };
+            assert_eq!(timing.median(), median);
+        }
+    }
 
     #[test]
     fn a_method_that_changes_route_is_reported_for_the_one_taken_most() {

@@ -85,11 +85,12 @@ pub struct Row {
     pub to: String,
     pub bytes: usize,
     route: Option<&'static str>,
-    pub median_s: f64,
-    p10_s: f64,
-    p90_s: f64,
+    /// `None`, like all that follows from it, if the time is too short to measure.
+    pub median_s: Option<f64>,
+    p10_s: Option<f64>,
+    p90_s: Option<f64>,
     samples: usize,
-    pub gb_per_s: f64,
+    pub gb_per_s: Option<f64>,
     baseline: Option<&'static str>,
     /// The baseline's median over this method's.
     ratio: Option<f64>,
@@ -146,7 +147,8 @@ impl Results {
                 estimate,
                 baseline: name,
             } = work.clone();
-            let median_s = timing.quantile(0.5);
+            let median_s = timing.median();
+            let gb_per_s = median_s.map(|median| bytes as f64 / median / 1e9);
             Row {
                 from_name: name_of(&from),
                 to_name: name_of(&to),
@@ -159,15 +161,18 @@ impl Results {
                 bytes,
                 route: timing.route.map(clferry::Route::name),
                 median_s,
-                p10_s: timing.quantile(0.1),
-                p90_s: timing.quantile(0.9),
+                p10_s: median_s.map(|_| timing.quantile(0.1)),
+                p90_s: median_s.map(|_| timing.quantile(0.9)),
                 samples: timing.samples.len(),
-                gb_per_s: bytes as f64 / median_s / 1e9,
+                gb_per_s,
                 baseline: name,
-                ratio: baseline.map(|baseline| baseline.quantile(0.5) / median_s),
+                ratio: baseline
+                    .and_then(Timing::median)
+                    .zip(median_s)
+                    .map(|(base, own)| base / own),
                 verified: timing.verified,
                 same_gpu,
-                bus_gb_per_s: bus_factor.map(|factor| factor * bytes as f64 / median_s / 1e9),
+                bus_gb_per_s: bus_factor.zip(gb_per_s).map(|(factor, rate)| factor * rate),
                 estimate_s: estimate.filter(|_| timing.method == "clferry"),
             }
         }));
@@ -236,7 +241,16 @@ impl Results {
 }
 
 impl Row {
+    pub fn shown_time(&self) -> String {
+        self.median_s.map_or("too short".into(), size::show_time)
+    }
+
+    fn spread(&self) -> Option<f64> {
+        Some((self.p90_s? - self.p10_s?) / 2.0 / self.median_s?)
+    }
+
     fn cells(&self) -> Vec<String> {
+        let bus = self.bus_gb_per_s.map_or_else(String::new, |bus| format!(" (bus {bus:.2})"));
         vec![
             format!(
                 "{} > {}{} {}",
@@ -250,13 +264,9 @@ impl Row {
             size::show(self.bytes),
             self.method.into(),
             self.route.unwrap_or_default().into(),
-            size::show_time(self.median_s),
-            format!("±{:.0}%", 50.0 * (self.p90_s - self.p10_s) / self.median_s),
-            format!(
-                "{:.2}{}",
-                self.gb_per_s,
-                self.bus_gb_per_s.map_or_else(String::new, |bus| format!(" (bus {bus:.2})"))
-            ),
+            self.shown_time(),
+            self.spread().map_or_else(String::new, |spread| format!("±{:.0}%", 100.0 * spread)),
+            self.gb_per_s.map_or_else(String::new, |rate| format!("{rate:.2}{bus}")),
             self.ratio.map_or_else(String::new, |ratio| format!("{ratio:.2}×")),
             if self.verified { "ok" } else { "WRONG" }.into(),
         ]

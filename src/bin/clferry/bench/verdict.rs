@@ -15,8 +15,8 @@ pub enum Kinship {
 /// Times that differ by less than this factor are a tie.
 const TIE: f64 = 1.1;
 
-/// `medians` are each method's seconds for `bytes`.
-pub fn verdict(bytes: usize, medians: &[(&str, f64)], kinship: Kinship) -> String {
+/// `medians` are each method's seconds for `bytes`, or `None` if they are too few to measure.
+pub fn verdict(bytes: usize, medians: &[(&str, Option<f64>)], kinship: Kinship) -> String {
     let caveat = match kinship {
         Kinship::Apart => "",
         Kinship::NoCommonContext => "; no single context can hold both devices",
@@ -32,25 +32,31 @@ pub fn verdict(bytes: usize, medians: &[(&str, f64)], kinship: Kinship) -> Strin
         let side = medians
             .iter()
             .filter(|(name, _)| name.starts_with("single-context-") == single && moves(name));
-        side.min_by(|a, b| a.1.total_cmp(&b.1))
-            .map(|&(name, time)| (time, format!("{name} takes {}", size::show_time(time))))
+        let &(name, time) =
+            side.min_by(|a, b| a.1.unwrap_or(0.0).total_cmp(&b.1.unwrap_or(0.0)))?;
+        let shown =
+            time.map_or("no time that stands out from its kernels' own".into(), size::show_time);
+        Some((time, format!("{name} takes {shown}")))
     };
     let finding = match (best(true), best(false)) {
-        (Some(one), Some(each)) if one.0 > TIE * each.0 => format!(
-            "a context each is {:.1}× as fast as one context: {}, and {}",
-            one.0 / each.0,
-            each.1,
-            one.1
-        ),
-        (Some(one), Some(each)) if each.0 > TIE * one.0 => format!(
-            "one context is {:.1}× as fast as a context each: {}, and {}",
-            each.0 / one.0,
-            one.1,
-            each.1
-        ),
-        (Some(one), Some(each)) => {
-            format!("one context and a context each are about as fast: {}, and {}", one.1, each.1)
-        }
+        (Some((one, single)), Some((each, multi))) => match one.zip(each) {
+            None => format!("one context is too fast to measure: {single}, and {multi}"),
+            Some((one, each)) if one > TIE * each => {
+                let factor = one / each;
+                format!(
+                    "a context each is {factor:.1}× as fast as one context: {multi}, and {single}"
+                )
+            }
+            Some((one, each)) if each > TIE * one => {
+                let factor = each / one;
+                format!(
+                    "one context is {factor:.1}× as fast as a context each: {single}, and {multi}"
+                )
+            }
+            Some(_) => {
+                format!("one context and a context each are about as fast: {single}, and {multi}")
+            }
+        },
         (None, Some(each)) => format!("use a context each: {}", each.1),
         (Some(one), None) => format!("use one context: {}", one.1),
         (None, None) => "no method gave the right bytes".into(),
@@ -61,6 +67,13 @@ pub fn verdict(bytes: usize, medians: &[(&str, f64)], kinship: Kinship) -> Strin
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_time_too_short_to_measure_gives_no_factor() {
+        let medians = [(IMPLICIT, None), (MIGRATE, Some(1.0)), ("clferry", Some(4.0))];
+        let sentence = verdict(1, &medians, Kinship::Apart);
+        assert!(sentence.contains("too fast to measure") && !sentence.contains('×'), "{sentence}");
+    }
 
     #[test]
     fn the_best_method_that_must_move_the_bytes_decides() {
@@ -89,16 +102,16 @@ mod tests {
         ];
         for (migrate, copied, kinship, words) in table {
             let medians = [
-                (MIGRATE, migrate),
-                (copy, copied),
-                ("multi-context-pinned", 7.0),
-                ("clferry", 4.0),
+                (MIGRATE, Some(migrate)),
+                (copy, Some(copied)),
+                ("multi-context-pinned", Some(7.0)),
+                ("clferry", Some(4.0)),
             ];
             let sentence = verdict(1 << 20, &medians, kinship);
             assert!(sentence.starts_with("At 1 MiB, ") && sentence.contains(words), "{sentence}");
         }
         assert!(
-            verdict(1, &[("clferry", 1.0)], Kinship::NoCommonContext)
+            verdict(1, &[("clferry", Some(1.0))], Kinship::NoCommonContext)
                 .contains("use a context each")
         );
     }
