@@ -138,7 +138,7 @@ fn bench_opens_a_single_gpu_twice_and_says_so_beside_the_data() {
 fn the_environment_forces_a_route_or_is_refused() {
     let bench = || clferry("bench --sizes 4k --no-calibration --json");
     assert_eq!(column(&results(bench().env("CLFERRY_ROUTE", "mapped"), 0), "route"), ["mapped"]);
-    assert!(run(bench().env("CLFERRY_ROUTE", "local"), 1).1.contains("cannot apply"));
+    assert!(run(bench().env("CLFERRY_ROUTE", "local"), 2).1.contains("cannot apply"));
     assert!(
         run(bench().env("CLFERRY_ROUTE", "fast"), 1)
             .1

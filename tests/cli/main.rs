@@ -7,6 +7,7 @@ mod support;
 mod basics;
 mod doctor;
 mod fields;
+mod flags;
 mod reports;
 
 use std::process::Command;

@@ -38,6 +38,11 @@ enum Command {
     Doctor(doctor::Options),
 }
 
+/// Flags that parse, but ask for what cannot be done.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct WrongUsage(&'static str);
+
 fn main() -> ExitCode {
     env_logger::Builder::from_env(env_logger::Env::default().default_filter_or("warn"))
         .format(|out, record| {
@@ -52,9 +57,10 @@ fn main() -> ExitCode {
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     output::note(format_args!("error: {error:#}"));
-    let wrong_usage = matches!(
-        error.downcast_ref(),
-        Some(clferry::Error::UnknownDevice { .. } | clferry::Error::AmbiguousDevice { .. })
-    );
+    let wrong_usage = error.is::<WrongUsage>()
+        || matches!(
+            error.downcast_ref(),
+            Some(clferry::Error::UnknownDevice { .. } | clferry::Error::AmbiguousDevice { .. })
+        );
     ExitCode::from(if wrong_usage { 2 } else { 1 })
 }

@@ -5,6 +5,7 @@
 use std::cell::RefCell;
 
 use anyhow::Result;
+use clap::ValueEnum;
 use clferry::{Buffer, Group, Reduction, Transfer};
 use rayon::prelude::*;
 
@@ -18,7 +19,9 @@ use crate::pattern::Pattern;
 use crate::raw::Mem;
 use crate::size;
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+const USUAL_RANKS: usize = 4;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Collective {
     Broadcast,
     Scatter,
@@ -118,7 +121,7 @@ fn add(sum: &mut [u8], term: &[u8]) {
 }
 
 pub fn run(bench: &mut Bench<'_>, bytes: usize) -> Result<()> {
-    let more = (2..bench.options.ranks as usize)
+    let more = (2..bench.options.ranks.map_or(USUAL_RANKS, usize::from))
         .map(|rank| Site::open(bench.engine, [bench.from, bench.to][rank % 2].device.info()));
     let more: Vec<_> = more.collect::<Result<_>>()?;
     let sites: Vec<_> = [bench.from, bench.to].into_iter().chain(&more).collect();
@@ -135,7 +138,8 @@ pub fn run(bench: &mut Bench<'_>, bytes: usize) -> Result<()> {
     let (srcs, dsts, plain) = (srcs?, dsts?, Pair::plain(bench.from, bench.to, len)?);
     let pinned = RefCell::new([plain.pinned(len)?, plain.pinned(len)?]);
 
-    for &collective in &bench.options.collectives {
+    let chosen = &bench.options.collectives[..];
+    for &collective in if chosen.is_empty() { Collective::value_variants() } else { chosen } {
         let flows = collective.flows(ranks, part);
         let serially = || {
             let [sum, term] = &mut *pinned.borrow_mut();

@@ -34,7 +34,7 @@ use self::measure::Method;
 use self::results::Results;
 pub use self::site::Site;
 use crate::size::{KIB, MIB};
-use crate::{output, pair, size};
+use crate::{WrongUsage, output, pair, size};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -52,14 +52,14 @@ pub struct Options {
     /// Sizes, such as 4K,16M,1.5G. K, M and G are binary; MB and GB decimal
     #[arg(long, value_delimiter = ',', value_parser = size::parse)]
     sizes: Vec<usize>,
-    /// Force a route; `clferry check` shows those that apply
+    /// Force a route; `clferry check` shows those that apply. Not local: each end has its own context
     #[arg(long)]
     route: Option<Route>,
-    /// How many contexts take part in a collective
-    #[arg(long, default_value_t = 4, value_parser = clap::value_parser!(u8).range(2..=64))]
-    ranks: u8,
-    /// Which collectives to time
-    #[arg(long, value_enum, value_delimiter = ',', default_values_t = Collective::value_variants().to_vec())]
+    /// How many contexts take part in --case collective [default: 4]
+    #[arg(long, value_parser = clap::value_parser!(u8).range(2..=64))]
+    ranks: Option<u8>,
+    /// Which collectives --case collective times [default: all]
+    #[arg(long, value_enum, value_delimiter = ',', ignore_case = true)]
     collectives: Vec<Collective>,
     /// Plan with the built-in costs, as an app does that never calls `calibrate`
     #[arg(long)]
@@ -95,6 +95,27 @@ enum Case {
 }
 
 impl Options {
+    /// Refuses what cannot work, and flags that would do nothing.
+    fn validate(&self) -> Result<(), WrongUsage> {
+        let route = self.route.or_else(|| std::env::var("CLFERRY_ROUTE").ok()?.parse().ok());
+        let tunes_collectives = self.ranks.is_some() || !self.collectives.is_empty();
+        let one_device = self.steps().iter().all(|step| matches!(step.0, Case::Host | Case::Feed));
+        if route == Some(Route::Local) {
+            Err(WrongUsage(
+                "route 'local' cannot apply: it stays within one context, and bench gives each end its own. \
+                 `clferry check` verifies it, and `bench --case contexts` times the driver's copy within one context",
+            ))
+        } else if tunes_collectives && !self.case.contains(&Case::Collective) {
+            Err(WrongUsage("--ranks and --collectives need --case collective"))
+        } else if one_device && self.ends.to.is_some() && self.ends.from.is_none() {
+            Err(WrongUsage(
+                "the cases host and feed time one device; name it with --from, not --to",
+            ))
+        } else {
+            Ok(())
+        }
+    }
+
     /// Each case to run, with each of its sizes.
     fn steps(&self) -> Vec<(Case, usize)> {
         let mut cases = self.case.clone();
@@ -190,6 +211,7 @@ impl Bench<'_> {
 }
 
 pub fn run(options: &Options) -> Result<()> {
+    options.validate()?;
     // Now, so that a bad path costs no measurements. An existing file is kept until there is a page.
     let cannot_write = |path: &PathBuf| format!("cannot write {}", path.display());
     if let Some(path) = &options.html {

@@ -1,0 +1,18 @@
+//! Flags of `bench` that narrow a run or cannot apply, and what a run that fails leaves behind.
+
+use crate::*;
+
+#[test]
+fn flags_that_cannot_work_or_would_do_nothing_are_refused_in_words() {
+    let table = [
+        ("--from 0 --to 0 --route local", "gives each end its own"),
+        ("--all-pairs --route local", "gives each end its own"),
+        ("--ranks 4", "need --case collective"),
+        ("--case copy --collectives reduce", "need --case collective"),
+        ("--case host,feed --to 1", "name it with --from"),
+    ];
+    for (arguments, words) in table {
+        let (out, err) = run(&mut clferry(&format!("bench {arguments}")), 2);
+        assert!(out.is_empty() && err.contains(words), "{arguments}: {err}");
+    }
+}
