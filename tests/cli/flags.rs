@@ -16,3 +16,17 @@ fn flags_that_cannot_work_or_would_do_nothing_are_refused_in_words() {
         assert!(out.is_empty() && err.contains(words), "{arguments}: {err}");
     }
 }
+
+#[test]
+fn from_and_to_narrow_all_pairs_as_they_do_check() {
+    let ways = |command: String| {
+        let rows = results(&mut clferry(&command), 0);
+        let way = |row: &Value| format!("{}>{}", row["from"], row["to"]).replace('"', "");
+        rows.iter().map(way).collect::<std::collections::BTreeSet<_>>()
+    };
+    for (ends, count) in [("--from 0 --to 0", 3), ("--from 1 --to 0", 5), ("--to 1", 6)] {
+        let timed = ways(format!("bench --all-pairs --sizes 4k --no-calibration --json {ends}"));
+        assert_eq!(timed.len(), count, "{ends}: {timed:?}");
+        assert_eq!(timed, ways(format!("check --json {ends}")));
+    }
+}

@@ -48,6 +48,14 @@ impl Ends {
     }
 }
 
+/// Each device of `pairs` once, by index.
+pub fn members(pairs: &[[Info; 2]]) -> Vec<Info> {
+    let mut devices: Vec<_> = pairs.iter().flatten().copied().collect();
+    devices.sort_by_key(|info| info.index);
+    devices.dedup_by_key(|info| info.index);
+    devices
+}
+
 pub fn openable() -> Result<Vec<Info>> {
     let devices: Vec<_> = clferry::devices()?.iter().filter(|info| info.has_opencl).collect();
     if devices.is_empty() { Err(clferry::Error::NoDriver.into()) } else { Ok(devices) }

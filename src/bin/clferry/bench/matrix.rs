@@ -25,7 +25,7 @@ impl<'a> Matrix<'a> {
                 .iter()
                 .filter(|row| (row.case, row.shape, row.method) == (CASE, Some(shape), method))
                 .collect();
-            let mut ends: Vec<_> = rows.iter().map(|row| &*row.from).collect();
+            let mut ends: Vec<_> = rows.iter().flat_map(|row| [&*row.from, &*row.to]).collect();
             ends.sort_by_key(|end| end.parse::<usize>().ok());
             ends.dedup();
             let (is_latency, bytes) = (shape == Shape::Latency, size::show(rows.first()?.bytes));

@@ -41,7 +41,7 @@ pub struct Options {
     /// What to time; several can be given, with commas [default: copy]
     #[arg(long, value_enum, value_delimiter = ',', ignore_case = true)]
     case: Vec<Case>,
-    /// Time every pair of devices and the host, as matrices
+    /// Time every pair of devices that fits --from and --to, and the host, as matrices
     #[arg(long)]
     all_pairs: bool,
     /// Write a report with charts; it adds the cases copy and contexts, and --all-pairs

@@ -7,7 +7,7 @@ use super::measure::measure;
 use super::results::Work;
 use super::shape::Shape;
 use super::{Bench, Method, Site};
-use crate::pair::openable;
+use crate::pair;
 use crate::pattern::Pattern;
 use crate::raw::Mem;
 
@@ -77,22 +77,40 @@ fn method<'a>(name: &'static str, engine: &'a Engine, copies: &'a [[&End<'_>; 2]
 }
 
 pub fn run(bench: &mut Bench<'_>, len: usize) -> Result<()> {
-    let infos = openable()?;
+    let pairs = bench.options.ends.all_pairs()?;
+    let infos = pair::members(&pairs);
     let sites: Vec<_> =
         infos.iter().map(|info| Site::open(bench.engine, info)).collect::<Result<_>>()?;
     let len =
         infos.iter().fold(len, |len, info| len.min(info.max_allocation.try_into().unwrap_or(len)));
+    let fits = |from: usize, to: usize| {
+        pairs.iter().any(|pair| pair.map(|info| info.index) == [infos[from].index, infos[to].index])
+    };
     for (index, site) in sites.iter().enumerate() {
-        between(bench, site, None, len)?;
-        // A device meets itself as a second context.
-        between(bench, site, Some(&Site::open(bench.engine, infos[index])?), len)?;
-        sites[index + 1..].iter().try_for_each(|other| between(bench, site, Some(other), len))?;
+        between(bench, site, None, [true; 2], len)?;
+        if fits(index, index) {
+            // A device meets itself as a second context.
+            let second = Site::open(bench.engine, infos[index])?;
+            between(bench, site, Some(&second), [true, false], len)?;
+        }
+        for (later, other) in sites.iter().enumerate().skip(index + 1) {
+            let wanted = [fits(index, later), fits(later, index)];
+            if wanted.contains(&true) {
+                between(bench, site, Some(other), wanted, len)?;
+            }
+        }
     }
     Ok(())
 }
 
-/// `None` is the host.
-fn between(bench: &mut Bench<'_>, site: &Site, other: Option<&Site>, len: usize) -> Result<()> {
+/// `None` is the host. `wanted` says which of the ways, from `site` and to it, get rows.
+fn between(
+    bench: &mut Bench<'_>,
+    site: &Site,
+    other: Option<&Site>,
+    wanted: [bool; 2],
+    len: usize,
+) -> Result<()> {
     let (engine, names) = (bench.engine, [site.name(), other.map_or("host".into(), Site::name)]);
     if let (Some(other), false) = (other, bench.options.no_calibration) {
         engine.calibrate(&site.device, &other.device)?;
@@ -108,7 +126,7 @@ fn between(bench: &mut Bench<'_>, site: &Site, other: Option<&Site>, len: usize)
             method(BOTH_WAYS, engine, &copies),
         ];
         let timings = measure(&methods)?;
-        for way in 0..if names[0] == names[1] { 1 } else { 2 } {
+        for way in (0..2).filter(|&way| wanted[way]) {
             let work = Work::between(CASE, site, other.unwrap_or(site), len, ONE_WAY);
             let (from, to, same_gpu) =
                 (names[way].clone(), names[1 - way].clone(), work.same_gpu && other.is_some());

@@ -66,9 +66,7 @@ impl Row {
 
 pub fn run(options: &Options) -> Result<()> {
     let pairs = options.ends.all_pairs()?;
-    let mut devices: Vec<_> = pairs.iter().flatten().copied().collect();
-    devices.sort_by_key(|info| info.index);
-    devices.dedup_by_key(|info| info.index);
+    let devices = pair::members(&pairs);
     if let Some(time) = options.soak {
         return run_soak(options, &devices, time);
     }
