@@ -30,3 +30,23 @@ fn from_and_to_narrow_all_pairs_as_they_do_check() {
         assert_eq!(timed, ways(format!("check --json {ends}")));
     }
 }
+
+#[test]
+fn rows_finished_before_a_failure_are_printed_in_every_format() {
+    let table = [
+        ("--case copy,rect --route mapped --sizes 4k", "rect at 4 KiB: "),
+        ("--sizes 4k,1T", "copy at 1 TiB: "),
+    ];
+    for (arguments, words) in table {
+        let bench = |format| clferry(&format!("bench --no-calibration {arguments} {format}"));
+        let found = document(&mut bench("--json"), 1);
+        assert_eq!(found["results"].as_array().unwrap().len(), 5);
+        assert!(found["error"].as_str().unwrap().starts_with(words), "{}", found["error"]);
+        for format in ["--csv", ""] {
+            let (out, err) = run(&mut bench(format), 1);
+            assert!(out.contains("pageable-serial") && err.contains(words), "{out}{err}");
+        }
+    }
+    let found = document(&mut clferry("bench --no-calibration --sizes 64 --json"), 0);
+    assert_eq!(found.get("error"), Some(&Value::Null));
+}

@@ -149,6 +149,10 @@ impl Options {
 }
 
 impl Case {
+    fn name(self) -> String {
+        self.to_possible_value().map_or(pairs::CASE.into(), |value| value.get_name().into())
+    }
+
     fn usual_sizes(self) -> &'static [usize] {
         match self {
             Self::Copy | Self::Host => &[4 * KIB, 256 * KIB, 4 * MIB, 16 * MIB, 256 * MIB],
@@ -187,6 +191,28 @@ pub struct Bench<'a> {
 }
 
 impl Bench<'_> {
+    /// Stops at the first failure. What was finished by then stays in the results.
+    fn run_steps(&mut self) -> Result<()> {
+        let steps = self.options.steps();
+        if steps.iter().any(|step| step.0 != Case::AllPairs) {
+            self.introduce()?;
+        }
+        let progress = output::progress(steps.len());
+        let [from, to] = [self.from, self.to].map(|site| site.device.info().max_allocation);
+        for (case, size) in steps {
+            let shown = size::show(size);
+            progress.set_message(shown.clone());
+            if self.options.sizes.is_empty() && size as u64 > from.min(to) && case != Case::AllPairs
+            {
+                self.results.note(format!("Skipped {shown}: a device cannot allocate it."));
+            } else {
+                case.run(self, size).with_context(|| format!("{} at {shown}", case.name()))?;
+            }
+            progress.inc(1);
+        }
+        Ok(())
+    }
+
     /// Says which pair is timed, and calibrates it.
     fn introduce(&mut self) -> Result<()> {
         let [from, to] = [self.from, self.to].map(|site| site.device.info());
@@ -236,30 +262,15 @@ pub fn run(options: &Options) -> Result<()> {
         to: &to,
         results: Results::default(),
     };
-    let steps = options.steps();
-    if steps.iter().any(|step| step.0 != Case::AllPairs) {
-        bench.introduce()?;
-    }
-    let progress = output::progress(steps.len());
-    let room = infos[0].max_allocation.min(infos[1].max_allocation);
-    for (case, size) in steps {
-        progress.set_message(size::show(size));
-        if options.sizes.is_empty() && size as u64 > room && case != Case::AllPairs {
-            bench
-                .results
-                .note(format!("Skipped {}: a device cannot allocate it.", size::show(size)));
-        } else {
-            case.run(&mut bench, size)?;
-        }
-        progress.inc(1);
-    }
-    drop(progress);
+    let outcome = bench.run_steps();
+    bench.results.error = outcome.as_ref().err().map(|error| format!("{error:#}"));
 
     match (options.json, options.csv) {
         (true, _) => bench.results.print_json(),
         (_, true) => bench.results.print_csv(),
         _ => bench.results.print_table(),
     }?;
+    outcome?;
     if let Some(path) = &options.html {
         std::fs::write(path, html::page(&bench.results)?).with_context(|| cannot_write(path))?;
     }

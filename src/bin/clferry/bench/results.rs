@@ -19,6 +19,8 @@ pub struct Results {
     pub skipped: Vec<Skipped>,
     /// Of the case `contexts`, at the largest of its sizes.
     pub verdict: Option<String>,
+    /// Why the run stopped early, if it did.
+    pub error: Option<String>,
     #[serde(skip)]
     verdict_bytes: usize,
 }
@@ -193,6 +195,9 @@ impl Results {
 
     pub fn print_csv(&self) -> Result<()> {
         self.notes.iter().cloned().chain(self.closing_words()).for_each(output::note);
+        if self.results.is_empty() {
+            return Ok(());
+        }
         let mut writer = csv::Writer::from_writer(Vec::new());
         for row in &self.results {
             writer.serialize(Row {
