@@ -50,3 +50,19 @@ fn rows_finished_before_a_failure_are_printed_in_every_format() {
     let found = document(&mut clferry("bench --no-calibration --sizes 64 --json"), 0);
     assert_eq!(found.get("error"), Some(&Value::Null));
 }
+
+#[test]
+fn a_run_that_fails_makes_no_page_and_keeps_an_old_one() {
+    let folder = folder("no-page");
+    let [new, old, link] = ["new.html", "old.html", "link.html"].map(|name| folder.join(name));
+    std::fs::write(&old, "kept").unwrap();
+    std::os::unix::fs::symlink("new.html", &link).unwrap();
+    for (arguments, code) in [("--from 9", 2), ("--sizes 4k,1T", 1)] {
+        for page in [&new, &old, &link] {
+            let mut command = clferry(&format!("bench --no-calibration {arguments} --html"));
+            assert!(!run(command.arg(page), code).1.contains("cannot write"));
+        }
+        assert!(!new.exists() && link.is_symlink());
+        assert_eq!(std::fs::read_to_string(&old).unwrap(), "kept");
+    }
+}

@@ -1,6 +1,9 @@
 //! `--html`: one page that needs no other file.
 
 use std::fmt::Write;
+use std::fs::{self, File};
+use std::io;
+use std::path::Path;
 
 use anyhow::Result;
 
@@ -27,6 +30,18 @@ pre { font-size: 12px; overflow-x: auto }
 fn element(tag: &str, text: &str) -> String {
     let text = text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
     format!("<{tag}>{text}</{tag}>\n")
+}
+
+/// Fails if a page could not be written there. It leaves no new file, and an old one as it is.
+pub fn try_path(path: &Path) -> io::Result<()> {
+    match File::options().append(true).open(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => match fs::read_link(path) {
+            // A link to a file that is not there yet.
+            Ok(target) => try_path(&path.with_file_name(target)),
+            Err(_) => File::create_new(path).map(drop).and_then(|()| fs::remove_file(path)),
+        },
+        opened => opened.map(drop),
+    }
 }
 
 pub fn page(results: &Results) -> Result<String> {

@@ -238,14 +238,10 @@ impl Bench<'_> {
 
 pub fn run(options: &Options) -> Result<()> {
     options.validate()?;
-    // Now, so that a bad path costs no measurements. An existing file is kept until there is a page.
+    // Now, so that a bad path costs no measurements.
     let cannot_write = |path: &PathBuf| format!("cannot write {}", path.display());
     if let Some(path) = &options.html {
-        std::fs::File::options()
-            .append(true)
-            .create(true)
-            .open(path)
-            .with_context(|| cannot_write(path))?;
+        html::try_path(path).with_context(|| cannot_write(path))?;
     }
     let mut builder = Engine::builder();
     if let Some(route) = options.route {
