@@ -70,3 +70,18 @@ fn a_soak_says_which_devices_ran() {
     let (out, _) = run(&mut clferry("check --soak 0.1s --from 1 --to 1"), 0);
     assert!(out.contains("device 1:") && !out.contains("device 0:"), "{out}");
 }
+
+#[test]
+fn the_docs_name_every_field_method_and_shape_that_is_printed() {
+    let docs = [include_str!("../../docs/command-line.md"), include_str!("../../docs/contexts.md")];
+    let cases = "copy,host,rect,batch,feed,collective,contexts,backlog --collectives all-reduce";
+    let bench = format!("{BENCH} --case {cases} --all-pairs --sizes 64");
+    for command in [&bench, "check", "check --soak 0.1s", "devices"] {
+        for row in results(layered(clferry(command).arg("--json"), "set gpus 1"), 0) {
+            let fields = row.as_object().unwrap().keys().map(String::as_str);
+            for name in fields.chain(["method", "shape"].iter().filter_map(|of| row[of].as_str())) {
+                assert!(docs.iter().any(|page| page.contains(&format!("`{name}`"))), "{name}");
+            }
+        }
+    }
+}
