@@ -5,8 +5,8 @@
  * All calls are thread-safe. A call that returns cl_int gives CL_SUCCESS or an OpenCL error code,
  * and clferry_last_error() then has the reason in words. Bad arguments get the code that
  * clEnqueueCopyBuffer would give, and nothing is written. Handles must be NULL or valid.
- * A driver's error keeps its code. A timeout, and any failure that OpenCL has no code for, give
- * CL_OUT_OF_RESOURCES. Offsets and sizes are in bytes. Warnings go to stderr.
+ * A driver's error keeps its code. A timeout gives CL_OUT_OF_RESOURCES.
+ * Offsets and sizes are in bytes. Warnings go to stderr.
  *
  * SPDX-License-Identifier: MIT OR Apache-2.0
  */

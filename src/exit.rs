@@ -72,29 +72,38 @@ impl Drop for HoldingQueues {
 
 /// Runs work on a thread of ours that the process would not otherwise wait for at exit.
 pub fn before_exit<T>(work: impl FnOnce() -> T) -> T {
-    let _inside = Inside::enter();
+    let _inside = Inside::enter(|| ());
     work()
 }
 
-/// Marks a stretch in which this thread may call a driver.
-pub struct Inside;
+/// Marks a stretch in which a thread of ours may call a driver.
+pub struct Inside(());
 
 impl Inside {
-    pub fn enter() -> Self {
+    /// `None` once our threads are halted.
+    pub fn ask() -> Option<Self> {
         IN_DRIVERS.fetch_add(1, SeqCst);
-        while Stage::Halted.is_reached() {
-            IN_DRIVERS.fetch_sub(1, SeqCst);
-            thread::park();
-            IN_DRIVERS.fetch_add(1, SeqCst);
-        }
-        Self
+        Some(Self(())).filter(|_| !Stage::Halted.is_reached())
     }
 
-    /// Steps out for a rest, and never comes back if the process is exiting.
-    pub fn pause(rest: impl FnOnce()) {
-        drop(Self);
-        rest();
-        std::mem::forget(Self::enter());
+    /// Once our threads are halted it never returns, and calls `when_halted` each time it is woken.
+    pub fn enter(when_halted: impl Fn()) -> Self {
+        loop {
+            if let Some(inside) = Self::ask() {
+                return inside;
+            }
+            when_halted();
+            thread::park();
+        }
+    }
+
+    /// Starts a thread that exit waits for, so that the caller can wait for it too.
+    pub fn spawn(self, name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+        let inside = move || {
+            let _inside = self;
+            work();
+        };
+        thread::Builder::new().name(name.into()).spawn(inside).map(drop)
     }
 }
 

@@ -65,7 +65,15 @@ impl Transfer {
 
     /// How the work ended, or `None` if it has not. It does not wait.
     pub fn try_wait(&self) -> Option<Result<Report>> {
-        self.scheduler.glance(&self.job);
+        self.scheduler.drive_if_halted();
+        self.glance()
+    }
+
+    /// As `try_wait`, for use inside other work: it drives nothing but this.
+    pub(crate) fn glance(&self) -> Option<Result<Report>> {
+        if self.job.is_admitted() {
+            self.scheduler.drive(&self.job);
+        }
         self.job.outcome()
     }
 

@@ -194,7 +194,7 @@ impl Device {
     }
 
     /// The first `len` elements of an app's coarse-grained SVM allocation. Only the device touches
-    /// them; the host never maps them. A transfer on them never times out.
+    /// them; the host never maps them. A command on them never times out.
     ///
     /// ```
     /// # let engine = clferry::Engine::new()?;

@@ -88,7 +88,7 @@ impl Fence {
             if go_on().is_err() {
                 copy.cancel();
             }
-            let outcome = copy.try_wait();
+            let outcome = copy.glance();
             task.arrived(copy.bytes_done() - task.bytes());
             outcome.map_or(Poll::Pending, |outcome| {
                 Poll::Ready(outcome.map(|report| {

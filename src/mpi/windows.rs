@@ -12,7 +12,7 @@ use crate::backend::cuda::{Context, Memory, Shared};
 use crate::backend::info::DeviceInfo;
 use crate::engine::{Engine, Trial};
 use crate::error::{Error, Result};
-use crate::exit::before_exit;
+use crate::exit::Inside;
 use crate::peer::kit::{self, Sample};
 use crate::plan::route::Route;
 use crate::storage::{Place, View};
@@ -128,8 +128,8 @@ impl Probe {
             try_out(gpu, patience, import, sent, same_gpu).map(|()| descriptor)
         };
         let (sender, verdict) = channel();
-        let thread = std::thread::Builder::new().name("clferry-probe".into());
-        let _ = thread.spawn(move || before_exit(|| sender.send(run())));
+        let _ = Inside::ask()
+            .map(|inside| inside.spawn("clferry-probe", move || _ = sender.send(run())));
         Self { verdict, deadline: Instant::now() + kit::LONGEST_PROBE, count, len }
     }
 

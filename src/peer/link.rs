@@ -8,7 +8,7 @@ use super::kit::{HUNG, LONGEST_PROBE};
 use super::probe::{self, Times};
 use crate::backend::info::DeviceInfo;
 use crate::error::Error;
-use crate::exit::before_exit;
+use crate::exit::Inside;
 use crate::plan::route::Route;
 use crate::storage::Storage;
 use crate::sync::lock;
@@ -85,9 +85,14 @@ impl Link {
         }
         *running = Some((self.record.clone(), Instant::now() + LONGEST_PROBE));
         let (record, patience) = (self.record.clone(), self.patience);
-        let thread = std::thread::Builder::new().name("clferry-probe".into());
-        if let Err(error) = thread.spawn(move || before_exit(|| record.probe(patience))) {
-            self.record.refuse("its probe could not be started", &error.to_string());
+        match Inside::ask()
+            .map(|inside| inside.spawn("clferry-probe", move || record.probe(patience)))
+        {
+            Some(Ok(())) => {}
+            Some(Err(error)) => {
+                self.record.refuse("its probe could not be started", &error.to_string())
+            }
+            None => self.record.refuse("the process is exiting", ""),
         }
         false
     }

@@ -4,11 +4,12 @@ use std::sync::mpsc::{RecvTimeoutError, sync_channel};
 use std::time::Duration;
 
 use crate::error::{Error, Result};
-use crate::exit::before_exit;
+use crate::exit::Inside;
 
 /// Gives `None` if `work` outlasts `patience`. Then `abandoned` has run, and `returned` runs if and
 /// when the work has ended and its result has been dropped.
 pub fn run<T: Send + 'static>(
+    inside: Inside,
     patience: Duration,
     work: impl FnOnce() -> Result<T> + Send + 'static,
     abandoned: impl FnOnce(),
@@ -21,8 +22,7 @@ pub fn run<T: Send + 'static>(
             returned();
         }
     };
-    let thread = std::thread::Builder::new().name("clferry-pin".into());
-    if let Err(error) = thread.spawn(|| before_exit(errand)) {
+    if let Err(error) = inside.spawn("clferry-pin", errand) {
         return Some(Err(Error::Invalid(format!("cannot start a thread to pin memory: {error}"))));
     }
     match receiver.recv_timeout(patience) {

@@ -17,7 +17,7 @@ use self::free_list::FreeList;
 pub use self::pinner::{Pinner, User};
 use crate::backend::span::Span;
 use crate::error::{Error, Result};
-use crate::exit::Stage;
+use crate::exit::Inside;
 use crate::sync::{lock, unique_id};
 use crate::units::{MIB, PAGE};
 
@@ -249,9 +249,9 @@ impl<'a> Request<'a> {
         make: impl FnOnce(&Pinner, &[User]) -> Result<Arc<Block>> + Send + 'static,
     ) -> Result<Result<Arc<Block>>> {
         let Pool { pinner, timeout, state, .. } = self.pool;
-        let can_time_out = !self.users.is_empty() && !Stage::Begun.is_reached();
-        let Some(after) = timeout.filter(|_| can_time_out).map(|time| time.saturating_add(GRACE))
-        else {
+        let can_time_out = !self.users.is_empty() && self.users.iter().all(User::outlasts_work);
+        let after = timeout.filter(|_| can_time_out).map(|time| time.saturating_add(GRACE));
+        let Some((after, inside)) = after.zip(Inside::ask()) else {
             return Ok(make(pinner, self.users));
         };
         let (pinner, users, books) = (pinner.clone(), self.users.to_vec(), Arc::downgrade(state));
@@ -263,10 +263,13 @@ impl<'a> Request<'a> {
             }
         };
         let abandoned = || lock(state).set_aside += size;
-        errand::run(after, move || make(&pinner, &users), abandoned, returned).ok_or_else(|| {
-            let devices: Vec<_> = self.users.iter().map(|user| user.info().to_string()).collect();
-            Error::TimedOut { operation: "pinning", device: devices.join(" or "), after }
-        })
+        errand::run(inside, after, move || make(&pinner, &users), abandoned, returned).ok_or_else(
+            || {
+                let devices: Vec<_> =
+                    self.users.iter().map(|user| user.info().to_string()).collect();
+                Error::TimedOut { operation: "pinning", device: devices.join(" or "), after }
+            },
+        )
     }
 
     fn lend(&self, state: &mut State, slab: usize) -> Option<Slot<'a>> {

@@ -31,6 +31,11 @@ impl User {
         Some(Self { reach: context.reach()?, api: Api::OpenCl(context.clone()) })
     }
 
+    /// Whether its context stays usable after its work has ended. An app may destroy a CUDA one.
+    pub(super) fn outlasts_work(&self) -> bool {
+        matches!(self.api, Api::OpenCl(_))
+    }
+
     pub(super) fn info(&self) -> &'static DeviceInfo {
         match &self.api {
             Api::OpenCl(context) => context.info(),
@@ -63,13 +68,19 @@ impl Pinner {
     }
 
     fn home(&self, info: &'static DeviceInfo) -> Result<Arc<Context>> {
-        let mut homes = lock(&self.homes);
-        if let Some(home) = homes.iter().find(|home| home.info().handle == info.handle) {
-            return Ok(home.clone());
+        let find = |homes: &[Arc<Context>]| {
+            homes.iter().find(|home| home.info().handle == info.handle).cloned()
+        };
+        if let Some(home) = find(&lock(&self.homes)) {
+            return Ok(home);
         }
-        let home = Arc::new(Context::create(info)?);
-        homes.push(home.clone());
-        Ok(home)
+        // Outside the lock, so that a silent device holds up no other.
+        let made = Arc::new(Context::create(info)?);
+        let mut homes = lock(&self.homes);
+        Ok(find(&homes).unwrap_or_else(|| {
+            homes.push(made.clone());
+            made
+        }))
     }
 
     /// Memory that is pinned for every user whose driver agrees. It is not initialised.

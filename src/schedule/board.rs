@@ -63,6 +63,12 @@ impl Board {
         job
     }
 
+    /// Those that wait, and those that are to be polled.
+    pub fn jobs(&self) -> Vec<Arc<Job>> {
+        let lined_up = self.classes.values().flat_map(|places| &places.line);
+        self.blocked.values().chain(lined_up).chain(&self.running).cloned().collect()
+    }
+
     fn line_up(&mut self, job: Arc<Job>) {
         let places = self.classes.entry(job.spec.class).or_default();
         if places.taken == job.spec.class.places() {

@@ -37,7 +37,8 @@ impl Scheduler {
         let job = self.add(held(access.clone()), self.task(), None)?;
         self.help_until(&job, None, || job.is_admitted());
 
-        HELD.with_borrow_mut(|held| held.push(access.clone()));
+        // An exit handler's thread has lost its locals.
+        let _ = HELD.try_with(|held| held.borrow_mut().push(access.clone()));
         // If `inside` unwinds, this outcome stands, and a half-written range is marked.
         let outcome = Err(Error::Panic("in a closure that held host memory".into()));
         let mut hold = Hold { scheduler: self, job, outcome };
@@ -69,7 +70,7 @@ fn held(access: Access) -> Spec {
 
 impl Drop for Hold<'_> {
     fn drop(&mut self) {
-        HELD.with_borrow_mut(Vec::pop);
+        let _ = HELD.try_with(|held| held.borrow_mut().pop());
         let began = !matches!(self.outcome, Err(Error::Stalled { .. }));
         self.scheduler.retire(&self.job, &self.outcome, Some(began));
     }

@@ -3,7 +3,7 @@
 use std::pin::Pin;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Condvar, Mutex, OnceLock};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
@@ -177,8 +177,17 @@ impl Job {
                 error: outcome.as_ref().err(),
             });
         }
-        let mut notice = lock(&self.notice);
+        let notice = lock(&self.notice);
         self.outcome.get_or_init(|| outcome.map(|()| Report { route, bytes, elapsed, queued }));
+        self.wake(notice);
+    }
+
+    /// Has all who wait for it look again.
+    pub(super) fn rouse(&self) {
+        self.wake(lock(&self.notice));
+    }
+
+    fn wake(&self, mut notice: MutexGuard<'_, Notice>) {
         let (wakers, sleepers) = (std::mem::take(&mut notice.wakers), notice.sleepers);
         drop(notice);
         if sleepers > 0 {

@@ -160,16 +160,8 @@ impl Scheduler {
         job.outcome()
     }
 
-    /// Drives the job once, if it may run.
-    pub fn glance(&self, job: &Job) {
-        if job.is_admitted() {
-            self.drive(job);
-        }
-        self.drive_if_halted();
-    }
-
     /// At exit, nobody else drives the work that has the slots and turns which ours needs.
-    fn drive_if_halted(&self) -> bool {
+    pub fn drive_if_halted(&self) -> bool {
         exit::Stage::Halted.is_reached() && self.drive_unattended() == Some(true)
     }
 
@@ -179,11 +171,9 @@ impl Scheduler {
         let mut backoff = None;
         while !enough() && !time_left(deadline).is_zero() {
             let progressed = self.drive_unattended() == Some(true);
-            if backoff.get_or_insert_with(Backoff::new).rest(progressed).is_some()
-                && !exit::Stage::Halted.is_reached()
-            {
+            if backoff.get_or_insert_with(Backoff::new).rest(progressed).is_some() {
                 self.nudge(true);
-                job.sleep(time_left(deadline), &enough);
+                job.sleep(time_left(deadline), || enough() || exit::Stage::Halted.is_reached());
             }
         }
     }

@@ -5,10 +5,11 @@ use std::task::{Context, Waker};
 
 use clferry::{Engine, Transfer};
 
-use crate::layered_test;
 use crate::support::app::*;
 use crate::support::layer::{child, count, is_child, tell};
 use crate::support::*;
+
+const EXIT_CODE: i32 = 42;
 
 #[test]
 fn exiting_with_work_in_flight_is_clean() {
@@ -19,38 +20,57 @@ fn exiting_with_work_in_flight_is_clean() {
         if std::env::var("TEST_LAYER").unwrap().contains("hold") {
             eventually("a write is held", || count("fired") > 0);
         }
-        std::process::exit(if engine.counters().pending > 0 { 42 } else { 1 });
+        std::process::exit(if engine.counters().pending > 0 { EXIT_CODE } else { 1 });
     }
     for orders in ["", "set gpus 1", "set gpus 2", "set gpus 2; hold clEnqueueWriteBuffer"] {
         let output = child("exit::exiting_with_work_in_flight_is_clean", orders).output().unwrap();
-        assert_eq!(output.status.code(), Some(42), "{orders}: {output:?}");
+        assert_eq!(output.status.code(), Some(EXIT_CODE), "{orders}: {output:?}");
     }
 }
 
-/// Runs `main` now, and what it returns in an exit handler that is older than the library's.
-fn at_exit<F: FnOnce() + 'static>(main: impl FnOnce() -> F) {
-    struct LastWords(Box<dyn FnOnce()>);
-    // SAFETY: the thread that made them has ended when they run.
-    unsafe impl Send for LastWords {}
-    static KEPT: Mutex<Option<LastWords>> = Mutex::new(None);
+/// Defines a test whose body ends in `at_exit`.
+macro_rules! exit_test {
+    ($orders:expr, fn $name:ident() $body:block) => {
+        #[test]
+        fn $name() {
+            if is_child() {
+                $body
+            }
+            let output = child(concat!("exit::", stringify!($name)), $orders).output().unwrap();
+            let said = String::from_utf8_lossy(&output.stderr);
+            assert!(
+                output.status.code() == Some(EXIT_CODE) && said.contains("handled"),
+                "{output:?}"
+            );
+        }
+    };
+}
+
+/// Runs `main` and exits. What it returns runs in an exit handler that is older than the library's.
+fn at_exit<F: FnOnce() + Send + 'static>(main: impl FnOnce() -> F) {
+    static KEPT: Mutex<Option<Box<dyn FnOnce() + Send>>> = Mutex::new(None);
     extern "C" fn handler() {
-        KEPT.lock().unwrap().take().unwrap().0();
+        KEPT.lock().unwrap().take().unwrap()();
+        eprintln!("handled");
     }
     clferry::devices().unwrap();
     // SAFETY: the handler takes no arguments.
     assert_eq!(unsafe { libc::atexit(handler) }, 0);
-    *KEPT.lock().unwrap() = Some(LastWords(Box::new(main())));
+    *KEPT.lock().unwrap() = Some(Box::new(main()));
+    std::process::exit(EXIT_CODE);
 }
 
-layered_test!(
+exit_test!(
     "",
     fn a_handler_can_use_and_drop_an_engine() {
         at_exit(|| {
             let (engine, a, _) = setup();
-            let x = a.alloc::<u8>(2 * MIB).unwrap();
+            let (x, host) = (a.alloc::<u8>(2 * MIB).unwrap(), a.alloc_host::<u8>(1).unwrap());
+            host.write_with(|bytes| bytes[0] = 7).unwrap();
             move || {
                 engine.copy(&x.slice(..MIB).unwrap(), &x.slice(MIB..).unwrap()).unwrap();
                 assert_holds(&x, &vec![0; 2 * MIB]);
+                assert_eq!(host.read_with(|bytes| bytes[0]).unwrap(), 7);
             }
         });
     }
@@ -74,33 +94,84 @@ fn copy_at_exit_with_no_slot_free(wait: fn(Transfer)) {
     });
 }
 
-layered_test!(
+fn wait(copy: Transfer) {
+    copy.wait().unwrap();
+}
+
+fn block_on(copy: Transfer) {
+    struct Alarm(std::thread::Thread);
+    impl std::task::Wake for Alarm {
+        fn wake(self: std::sync::Arc<Self>) {
+            self.0.unpark();
+        }
+    }
+    let waker = Waker::from(std::sync::Arc::new(Alarm(std::thread::current())));
+    let mut copy = std::pin::pin!(copy);
+    while copy.as_mut().poll(&mut Context::from_waker(&waker)).is_pending() {
+        std::thread::park();
+    }
+}
+
+exit_test!(
     "set gpus 2",
     fn a_handlers_wait_drives_the_work_that_has_the_slots() {
-        copy_at_exit_with_no_slot_free(|copy| _ = copy.wait().unwrap());
+        copy_at_exit_with_no_slot_free(wait);
     }
 );
 
-layered_test!(
+exit_test!(
     "set gpus 2",
-    fn so_does_its_await() {
-        struct Alarm(std::thread::Thread);
-        impl std::task::Wake for Alarm {
-            fn wake(self: std::sync::Arc<Self>) {
-                self.0.unpark();
-            }
-        }
-        copy_at_exit_with_no_slot_free(|copy| {
-            let waker = Waker::from(std::sync::Arc::new(Alarm(std::thread::current())));
-            let mut copy = std::pin::pin!(copy);
-            while copy.as_mut().poll(&mut Context::from_waker(&waker)).is_pending() {
-                std::thread::park();
+    fn a_handlers_await_drives_the_work_that_has_the_slots() {
+        copy_at_exit_with_no_slot_free(block_on);
+    }
+);
+
+exit_test!(
+    "set gpus 2",
+    fn a_handler_can_join_threads_that_were_asleep_behind_other_work() {
+        at_exit(|| {
+            let (engine, a, b) = setup();
+            let (x, y) = (a.upload(&[1u8, 2]).unwrap(), b.alloc(2).unwrap());
+            tell("hold clEnqueueWriteBuffer nth=1");
+            engine.copy(&x, &y).unwrap();
+            let waiters = [wait, block_on].map(|wait| {
+                let z = a.alloc(2).unwrap();
+                let copy = engine.copy(&y, &z).unwrap();
+                (std::thread::spawn(move || wait(copy)), z)
+            });
+            eventually("the first copy is held", || count("fired") == 1);
+            std::thread::sleep(std::time::Duration::from_millis(200));
+            move || {
+                tell("release");
+                for (waiter, z) in waiters {
+                    waiter.join().unwrap();
+                    assert_holds(&z, &[1, 2]);
+                }
             }
         });
     }
 );
 
-layered_test!(
+exit_test!(
+    "set platform AMD Accelerated; set gpus 2; set amd 0>1 1>0",
+    fn a_handlers_first_copy_does_not_wait_for_a_probe() {
+        at_exit(|| {
+            let ((engine, a, b), data) = (setup(), noise(2, 8 * MIB));
+            let (x, y) = (a.upload(&data).unwrap(), b.alloc(data.len()).unwrap());
+            move || {
+                wait(engine.copy(&x, &y).unwrap());
+                assert_holds(&y, &data);
+                let reasons = engine.explain(&x, &y).unwrap();
+                assert!(
+                    reasons.iter().any(|route| route.reason.contains("exiting")),
+                    "{reasons:?}"
+                );
+            }
+        });
+    }
+);
+
+exit_test!(
     "delay clEnqueueWriteBuffer us=100000",
     fn an_enqueued_copy_ends_before_a_handler_uses_its_queues_and_a_new_one_blocks() {
         at_exit(|| {
@@ -116,7 +187,7 @@ layered_test!(
     }
 );
 
-layered_test!(
+exit_test!(
     "",
     fn an_enqueued_copy_that_never_gets_its_turn_is_cancelled_and_frees_the_queues() {
         at_exit(|| {

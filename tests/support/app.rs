@@ -213,6 +213,7 @@ pub type End<'a> = (&'a Site, &'a Owned, usize);
 /// An engine of the C API.
 pub struct Ferry(pub Raw);
 
+unsafe impl Send for Ferry {}
 unsafe impl Sync for Ferry {}
 
 impl Ferry {
