@@ -189,3 +189,18 @@ fn a_soak_passes_on_cpus_and_on_strict_gpus_and_fails_on_dropped_writes() {
         run(&mut clferry(arguments), 2);
     }
 }
+
+#[test]
+fn a_soak_holds_few_handles_however_many_transfers_it_makes() {
+    let (out, err) =
+        run(layered(&mut clferry("check --soak 5s --json"), "set gpus 2; set peaks"), 0);
+    let transfers =
+        serde_json::from_str::<serde_json::Value>(&out).unwrap()["results"][0]["transfers"]
+            .as_u64()
+            .unwrap();
+    let peaks = err.lines().filter_map(|line| line.strip_prefix("peak ")?.split_once(' '));
+    let peaks: Vec<u64> = peaks.map(|(_, count)| count.parse().unwrap()).collect();
+    // A handle lost in one kind of work, of the ten, would pass this by far.
+    let few = |&peak: &u64| 0 < peak && peak < 300;
+    assert!(peaks.len() == 6 && peaks.iter().all(few) && transfers > 5000, "{transfers}\n{err}");
+}

@@ -197,7 +197,7 @@ exit_test!(
             move || {
                 assert_eq!((a.read(&x, 1), b.read(&y, 1)), (vec![1], vec![0]));
                 assert!(ferry.finish() != 0 && last_error().contains("cancelled"));
-                drop(never);
+                never.set(0);
             }
         });
     }

@@ -73,6 +73,9 @@ pub unsafe extern "C" fn clInitLayer(
     peers::install(&mut table);
     persona::install(&mut table);
     rules::tell(&std::env::var("TEST_LAYER").unwrap_or_default());
+    if rules::setting("peaks").is_some() {
+        unsafe { libc::atexit(rules::print_peaks) };
+    }
     put(our_entries, entries as u32);
     put(ours, OURS.get_or_init(|| table));
     0

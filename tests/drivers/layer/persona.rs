@@ -11,6 +11,7 @@
 //! | `fussy` | rectangle commands give `CL_INVALID_VALUE` |
 //! | `lazy` | no command runs until its queue is flushed |
 //! | `broken` | a first platform that answers every question with an error |
+//! | `peaks` | prints at exit how many objects were live at once |
 //! | `watch` | counts `violations` |
 
 use std::collections::BTreeMap;

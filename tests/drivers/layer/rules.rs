@@ -39,9 +39,22 @@ struct Rule {
 static RULES: Mutex<Vec<Rule>> = Mutex::new(Vec::new());
 static SETTINGS: Mutex<BTreeMap<String, String>> = Mutex::new(BTreeMap::new());
 static COUNTS: Mutex<BTreeMap<&str, i64>> = Mutex::new(BTreeMap::new());
+static PEAKS: Mutex<BTreeMap<&str, i64>> = Mutex::new(BTreeMap::new());
 
 pub fn count(name: &'static str, change: i64) {
-    *COUNTS.lock().unwrap().entry(name).or_default() += change;
+    let mut counts = COUNTS.lock().unwrap();
+    let now = counts.entry(name).or_default();
+    *now += change;
+    let mut peaks = PEAKS.lock().unwrap();
+    peaks.entry(name).and_modify(|peak| *peak = (*now).max(*peak)).or_insert(*now);
+}
+
+/// Prints the most of each kind of object that were live at once, as `peak NAME COUNT`.
+pub extern "C" fn print_peaks() {
+    let peaks = PEAKS.lock().unwrap();
+    for name in ["contexts", "queues", "mems", "code", "events", "maps"] {
+        eprintln!("peak {name} {}", peaks.get(name).unwrap_or(&0));
+    }
 }
 
 pub fn setting(name: &str) -> Option<String> {
