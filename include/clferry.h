@@ -90,7 +90,8 @@ cl_int clferry_copy(clferry_engine *engine,
     cl_command_queue src_queue, cl_mem src, size_t src_offset,
     cl_command_queue dst_queue, cl_mem dst, size_t dst_offset, size_t size);
 
-/* Returns at once if both devices are NVIDIA's or PoCL's CPU; on other drivers it blocks.
+/* Returns at once if both devices are NVIDIA's or PoCL's CPU; on other drivers it blocks. With 16
+ * copies pending in an NVIDIA queue it waits for one to end, unless none has for a second.
  *
  * The copy also waits for `wait_list`, whose events may be of any contexts. `event`, unless NULL,
  * gets an event of the destination's context, which the caller releases; a call that fails leaves it

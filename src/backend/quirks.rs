@@ -31,6 +31,8 @@ pub struct Quirks {
     pub finish_waits: bool,
     /// A barrier on a user event is known not to hold up the context's other queues.
     pub barriers_tested: bool,
+    /// How many of our barriers an app's queue should hold at once.
+    pub most_fences: Option<usize>,
     /// Its rectangle commands move the right bytes.
     pub rectangles_work: bool,
     /// The event of an ended command is known to keep no buffer alive.
@@ -53,6 +55,7 @@ impl Quirks {
         one_queue: false,
         finish_waits: false,
         barriers_tested: false,
+        most_fences: None,
         rectangles_work: true,
         events_let_go: false,
         hand_over_leak: 0,
@@ -73,6 +76,8 @@ const CL_MEM_FORCE_HOST_MEMORY_INTEL: u64 = 1 << 20;
 
 static TABLE: &[Row] = &[
     // In driver 580, releasing the queue, the buffer and the context brings none of the leak back.
+    // While a barrier waits, a thread of its own keeps taking the context's lock, and every call in
+    // that context slows down with the number of commands held.
     (
         "NVIDIA CUDA",
         None,
@@ -80,6 +85,7 @@ static TABLE: &[Row] = &[
             pin_scope: PinScope::Platform,
             events_let_go: true,
             hand_over_leak: 32,
+            most_fences: Some(16),
             concurrent_ranges: true,
             finish_waits: true,
             barriers_tested: true,

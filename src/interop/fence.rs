@@ -9,6 +9,7 @@ use std::task::Poll;
 use std::time::Instant;
 
 use super::Queue;
+use super::backlog::Room;
 use crate::backend::opencl::{Event, Latch};
 use crate::engine::{Engine, Planned};
 use crate::error::{Error, Result};
@@ -22,6 +23,7 @@ use crate::transfer::Transfer;
 /// Everything that is kept until the barriers open. Fields drop in order: the latches first.
 struct Fence {
     latches: Vec<Latch>,
+    _room: Room,
     awaited: Vec<Event>,
     queues: Vec<Queue>,
     copy: Planned,
@@ -48,8 +50,16 @@ pub fn enqueue(
     let (route, bytes, accesses) =
         (copy.method.route, copy.src.len, queues.iter().map(turn).collect());
     let spec = Spec { operation: "copy", route, bytes, class: Class::Fence, accesses };
-    let mut fence =
-        Fence { latches: Vec::new(), awaited, queues, copy, engine: engine.clone(), _leave: leave };
+    let _room = Room::wait_for(&queues);
+    let mut fence = Fence {
+        latches: Vec::new(),
+        _room,
+        awaited,
+        queues,
+        copy,
+        engine: engine.clone(),
+        _leave: leave,
+    };
 
     let _fencing = lock(&FENCING);
     for queue in &fence.queues {

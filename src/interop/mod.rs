@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 mod adopt;
+mod backlog;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod fence;

@@ -94,7 +94,8 @@ impl Engine {
     /// behind the copy. That starts after the `cl_event`s of `wait_list` too, of any contexts.
     ///
     /// The app may release its handles right after the call. On drivers other than NVIDIA's and
-    /// PoCL, where holding a queue is untested, the call blocks until the copy has ended.
+    /// PoCL, where holding a queue is untested, the call blocks until the copy has ended. With 16
+    /// copies pending in an NVIDIA queue it waits for one to end, unless none has for a second.
     ///
     /// ```
     /// # let engine = clferry::Engine::new()?;

@@ -157,3 +157,22 @@ layered_test!(
         assert_eq!(wide.read(&y, 9), noise(1, 9));
     }
 );
+
+layered_test!(
+    "set gpus 2; set platform NVIDIA CUDA; delay clEnqueueWriteBuffer us=3000",
+    fn on_nvidia_enqueuing_stays_16_copies_ahead_unless_they_wait_for_the_caller() {
+        let ((ferry, [a, b]), data) = ((Ferry::new(&[]), sites(0)), noise(1, 200));
+        let (x, y, gate) = (a.buffer(0, &data), b.buffer(0, &[0; 200]), a.user_event());
+        let enqueue = |at, after: &[&Owned]| {
+            ferry.enqueue((&a, &x, at), (&b, &y, at), 1, after).unwrap();
+            at as i64 + 1 - count("fired")
+        };
+        enqueue(0, &[]);
+        assert_eq!(ferry.finish(), 0);
+        assert!((1..100).all(|at| enqueue(at, &[]) <= 16));
+        assert_eq!(ferry.finish(), 0);
+        assert_eq!((100..200).map(|at| enqueue(at, &[&gate])).last(), Some(100));
+        gate.set(CL_COMPLETE);
+        assert_eq!(b.read(&y, 200), data);
+    }
+);

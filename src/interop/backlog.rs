@@ -1,0 +1,61 @@
+//! Keeps few fences in an app's queue, on drivers that slow down with each command held there.
+
+use std::sync::{Condvar, LazyLock, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use super::Queue;
+use crate::sync::lock;
+
+/// A queue that has not moved for this long may be waiting for its caller, who is then let through.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+struct Backlog {
+    fences: usize,
+    moved: Instant,
+}
+
+/// By the queue's handle, for all engines.
+static BACKLOGS: LazyLock<Mutex<FxHashMap<usize, Backlog>>> = LazyLock::new(Mutex::default);
+static MOVED: Condvar = Condvar::new();
+
+/// One fence's room in its queues.
+pub struct Room(SmallVec<[usize; 2]>);
+
+impl Room {
+    /// Waits until each queue has room, or has stopped moving.
+    pub fn wait_for(queues: &[Queue]) -> Self {
+        let limited = queues.iter().filter_map(|queue| {
+            Some((queue.queue.raw() as usize, queue.device().info().quirks.most_fences?))
+        });
+        let mut backlogs = lock(&BACKLOGS);
+        loop {
+            let time_left = |(queue, most)| {
+                let full = backlogs.get(&queue).filter(|backlog| backlog.fences >= most)?;
+                PATIENCE.checked_sub(full.moved.elapsed())
+            };
+            let Some(time) = limited.clone().find_map(time_left) else { break };
+            backlogs = MOVED.wait_timeout(backlogs, time).unwrap_or_else(PoisonError::into_inner).0;
+        }
+        let join = |(queue, _)| {
+            let empty = || Backlog { fences: 0, moved: Instant::now() };
+            backlogs.entry(queue).or_insert_with(empty).fences += 1;
+            queue
+        };
+        Self(limited.map(join).collect())
+    }
+}
+
+impl Drop for Room {
+    fn drop(&mut self) {
+        let mut backlogs = lock(&BACKLOGS);
+        for queue in &self.0 {
+            if let Some(Backlog { fences: fences @ 2.., .. }) = backlogs.remove(queue) {
+                backlogs.insert(*queue, Backlog { fences: fences - 1, moved: Instant::now() });
+            }
+        }
+        MOVED.notify_all();
+    }
+}
