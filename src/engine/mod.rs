@@ -195,8 +195,9 @@ impl fmt::Debug for Engine {
 /// | Selector | Device |
 /// |---|---|
 /// | `2` | that index in [`devices`] |
-/// | `gpu:0`, `cpu:0`, `other:0` | the first of that kind; `gpu` alone means `gpu:0`, and so on |
+/// | `gpu:0`, `cpu:0`, `other:0` | the first of that kind |
 /// | `nvidia:1`, `amd:0`, `intel:0` | counted among that maker's, GPUs first |
+/// | `gpu`, `nvidia` and so on | the only one of that kind or maker |
 /// | `3090` | the only one with this in its name |
 /// | a UUID, or its first eight digits | the one with that UUID |
 /// | `0000:3b:00.0`, `3b:00.0` | the one at that PCI address |
