@@ -171,8 +171,27 @@ layered_test!(
         assert_eq!(ferry.finish(), 0);
         assert!((1..100).all(|at| enqueue(at, &[]) <= 16));
         assert_eq!(ferry.finish(), 0);
-        assert_eq!((100..200).map(|at| enqueue(at, &[&gate])).last(), Some(100));
+        assert_eq!((100..200).map(|at| enqueue(at, &[&gate])).max(), Some(100));
         gate.set(CL_COMPLETE);
         assert_eq!(b.read(&y, 200), data);
+    }
+);
+
+layered_test!(
+    "set gpus 2; set platform AMD Accelerated",
+    fn a_device_that_is_slow_to_make_the_pools_context_holds_up_no_other() {
+        let ferry = Ferry::new(&[]);
+        let [slow, quick] = raw_devices().map(|device| [(); 2].map(|()| Site::new(&[device], 0)));
+        let copy = |[a, b]: &[Site; 2]| {
+            let (x, y) = (a.buffer(0, &[1; 8]), b.buffer(0, &[0; 8]));
+            assert_eq!((ferry.copy((a, &x, 0), (b, &y, 0), 8), b.read(&y, 8)), (0, vec![1; 8]));
+        };
+        tell("delay clCreateContext us=5000000 nth=1");
+        std::thread::scope(|scope| {
+            let stuck = scope.spawn(|| copy(&slow));
+            eventually("the context is being made", || count("fired") == 1);
+            copy(&quick);
+            assert!(!stuck.is_finished());
+        });
     }
 );
