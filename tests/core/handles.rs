@@ -36,19 +36,11 @@ fn a_wait_that_times_out_leaves_the_transfer_going() {
 
 #[test]
 fn the_future_wakes_its_task_with_no_runtime() {
-    struct Signal(std::sync::mpsc::Sender<()>);
-    impl Wake for Signal {
-        fn wake(self: Arc<Self>) {
-            self.0.send(()).unwrap();
-        }
-    }
-
     let (engine, a, b) = setup();
     let (x, y) = (a.alloc(MIB).unwrap(), b.alloc::<u8>(MIB).unwrap());
     let gate = Gate::before_writing(&engine, &x, &noise(2, MIB));
     let mut task = Box::pin(async { engine.copy(&x, &y)?.await });
-    let (signal, woken) = std::sync::mpsc::channel();
-    let waker = Arc::new(Signal(signal)).into();
+    let (waker, woken) = signal();
     assert!(task.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
     gate.open();
     woken.recv_timeout(PATIENCE).unwrap();

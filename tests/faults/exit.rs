@@ -1,7 +1,7 @@
 //! Exiting with work in flight, and the app's exit handlers that run after ours.
 
 use std::sync::Mutex;
-use std::task::{Context, Waker};
+use std::task::Context;
 
 use clferry::{Engine, Transfer};
 
@@ -99,16 +99,10 @@ fn wait(copy: Transfer) {
 }
 
 fn block_on(copy: Transfer) {
-    struct Alarm(std::thread::Thread);
-    impl std::task::Wake for Alarm {
-        fn wake(self: std::sync::Arc<Self>) {
-            self.0.unpark();
-        }
-    }
-    let waker = Waker::from(std::sync::Arc::new(Alarm(std::thread::current())));
+    let (waker, woken) = signal();
     let mut copy = std::pin::pin!(copy);
     while copy.as_mut().poll(&mut Context::from_waker(&waker)).is_pending() {
-        std::thread::park();
+        woken.recv().unwrap();
     }
 }
 

@@ -9,7 +9,8 @@ pub mod faults;
 pub mod kernels;
 pub mod layer;
 
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
+use std::task::{Wake, Waker};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -99,6 +100,18 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
         assert!(began.elapsed() < PATIENCE, "never happened: {what}");
         std::thread::sleep(Duration::from_millis(1));
     }
+}
+
+/// A waker, and the end at which each of its wake-ups arrives.
+pub fn signal() -> (Waker, mpsc::Receiver<()>) {
+    struct Signal(mpsc::Sender<()>);
+    impl Wake for Signal {
+        fn wake(self: Arc<Self>) {
+            let _ = self.0.send(());
+        }
+    }
+    let (signal, woken) = mpsc::channel();
+    (Arc::new(Signal(signal)).into(), woken)
 }
 
 /// An upload that does not happen until it is opened, and so holds back all work on its buffer.

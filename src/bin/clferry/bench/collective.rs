@@ -42,17 +42,8 @@ struct Flow {
 
 impl Collective {
     /// As `--collectives` spells it.
-    fn name(self) -> &'static str {
-        match self {
-            Self::Broadcast => "broadcast",
-            Self::Scatter => "scatter",
-            Self::Gather => "gather",
-            Self::AllGather => "all-gather",
-            Self::AllToAll => "all-to-all",
-            Self::Reduce => "reduce",
-            Self::ReduceScatter => "reduce-scatter",
-            Self::AllReduce => "all-reduce",
-        }
+    pub fn name(self) -> String {
+        self.to_possible_value().map_or_else(String::new, |value| value.get_name().into())
     }
 
     /// For `ranks` devices with `part` bytes each. The root is rank 0, and keeps its own data.
@@ -192,7 +183,7 @@ pub fn run(bench: &mut Bench<'_>, bytes: usize) -> Result<()> {
 
         let work = Work::between("collective", bench.from, bench.to, len, "pinned-serial");
         let work = Work {
-            shape: Some(Shape::Collective { name: collective.name(), ranks }),
+            shape: Some(Shape::Collective { collective, ranks }),
             bus_factor: Some(collective.bus_factor(ranks)),
             ..work
         };

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::collective::Collective;
 use crate::size;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -22,7 +23,7 @@ pub enum Shape {
     Batches(usize),
     Pending(usize),
     Collective {
-        name: &'static str,
+        collective: Collective,
         ranks: usize,
     },
     Bandwidth,
@@ -31,17 +32,18 @@ pub enum Shape {
 
 impl Shape {
     /// Scripts match on this, so it is ASCII, holds no number and never changes.
-    pub fn name(self) -> &'static str {
-        match self {
+    pub fn name(self) -> String {
+        let name = match self {
             Self::Face { axis, .. } => ["x-face", "y-face", "z-face"][axis],
             Self::Pieces { .. } => "pieces",
             Self::Slices { .. } => "slices",
             Self::Batches(_) => "batches",
             Self::Pending(_) => "pending",
-            Self::Collective { name, .. } => name,
+            Self::Collective { collective, .. } => return collective.name(),
             Self::Bandwidth => "bandwidth",
             Self::Latency => "latency",
-        }
+        };
+        name.into()
     }
 
     pub fn count(self) -> Option<usize> {
@@ -68,13 +70,13 @@ impl fmt::Display for Shape {
             }
             Self::Batches(count) | Self::Pending(count) => write!(f, "{count} {name}"),
             Self::Collective { ranks, .. } => write!(f, "{name} of {ranks}"),
-            Self::Bandwidth | Self::Latency => f.write_str(name),
+            Self::Bandwidth | Self::Latency => f.write_str(&name),
         }
     }
 }
 
 impl serde::Serialize for Shape {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(self.name())
+        serializer.serialize_str(&self.name())
     }
 }
