@@ -389,6 +389,17 @@ mod tests {
         assert!(edges < 16 * N, "{edges}");
     }
 
+    #[test]
+    fn a_merge_never_spreads_exact_work_over_other_bytes() {
+        let mut order = Order::default();
+        order.add([touch(1, 0..1, false)].into_iter(), true);
+        let writes = (1..200).map(|i| touch(1, i..i + 1, true));
+        let later = writes.chain([touch(1, 0..999, false)]);
+        let tickets: Vec<_> = later.map(|touch| order.add([touch].into_iter(), false).0).collect();
+        tickets.into_iter().for_each(|ticket| drop(order.finish(ticket)));
+        assert!(order.add([touch(1, 900..999, true)].into_iter(), false).1);
+    }
+
     /// Exact work, then a chain of `links` that ends in byte 0 of root 0, then writes to many other
     /// bytes of that root. It gives the exact work's ticket and the writes'.
     fn behind_exact_work(order: &mut Order, links: u64) -> (Ticket, Vec<Ticket>) {
@@ -401,7 +412,7 @@ mod tests {
     }
 
     #[test]
-    fn a_merge_never_spreads_exact_work_or_what_waits_for_it_over_other_bytes() {
+    fn a_merge_never_spreads_an_exact_writer_or_what_waits_for_it() {
         for links in 0..3 {
             let mut order = Order::default();
             let (_, writes) = behind_exact_work(&mut order, links);
