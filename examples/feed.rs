@@ -7,8 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use clferry::Engine;
-use support::{Arg, Kernel};
+use clferry::{Engine, KernelArg};
 
 const LEN: usize = 1 << 21;
 const BATCHES: u32 = 64;
@@ -25,8 +24,7 @@ fn sample(batch: u32, index: usize) -> u32 {
 fn main() -> Result<()> {
     let engine = Engine::new()?;
     let device = support::open(&engine, 1)?.remove(0);
-    let (kernel, totals) =
-        (Kernel::build(&device, SOURCE, "accumulate")?, device.alloc::<u32>(LEN)?);
+    let (kernel, totals) = (device.build_kernel(SOURCE, "accumulate")?, device.alloc::<u32>(LEN)?);
 
     let preparing = Arc::new(Mutex::new(Duration::ZERO));
     let (clock, mut numbers) = (preparing.clone(), 0..BATCHES);
@@ -40,13 +38,11 @@ fn main() -> Result<()> {
     let (began, mut computing) = (Instant::now(), Duration::ZERO);
     for batch in feed {
         let batch = batch?;
-        let (kernel, input, output) = (kernel.clone(), batch.clone(), totals.clone());
+
         // SAFETY: the kernel reads each element of both buffers, and writes those of `totals`.
         let step = unsafe {
-            device.enqueue(&[&batch, &totals], &[&totals], move |queue| {
-                kernel.launch(queue, &[Arg::Mem(input.raw()), Arg::Mem(output.raw())], &[LEN])
-            })?
-        };
+            kernel.launch(&[KernelArg::read(&batch), KernelArg::update(&totals)], &[LEN])
+        }?;
         computing += step.wait()?.elapsed;
     }
     let (all, preparing) = (began.elapsed(), preparing.lock().map_or(Duration::ZERO, |time| *time));

@@ -11,35 +11,23 @@ mod support;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use clferry::{Engine, Transfer};
+use clferry::{Engine, Exchange};
 use rayon::prelude::*;
 use slab::Slab;
 
-fn exchange(engine: &Engine, slabs: &[Slab]) -> Result<Vec<Transfer>> {
-    let both_ways = |pair: &[Slab]| {
-        [
-            engine.copy(&pair[0].outgoing[1], &pair[1].halos[0]),
-            engine.copy(&pair[1].outgoing[0], &pair[0].halos[1]),
-        ]
-    };
-    Ok(slabs.windows(2).flat_map(both_ways).collect::<Result<_, _>>()?)
-}
-
-fn wait(work: &[Transfer]) -> Result<()> {
-    Ok(work.iter().try_for_each(|transfer| transfer.wait().map(drop))?)
-}
-
-/// The halos have buffers of their own, so the engine sees that the interiors need not wait for them.
-fn step(engine: &Engine, slabs: &mut [Slab], overlap: bool) -> Result<()> {
-    let mut work: Vec<_> = slabs.iter().map(Slab::compute_faces).collect::<Result<_>>()?;
-    wait(&work)?;
-    work.extend(exchange(engine, slabs)?);
+/// `halos` has an exchange for each of a slab's two fields, in the same order.
+fn step(slabs: &mut [Slab], halos: &mut [Exchange; 2], overlap: bool) -> Result<()> {
+    halos[0].start()?;
     if !overlap {
-        wait(&work)?;
+        halos[0].wait()?;
     }
-    work.extend(slabs.iter().map(Slab::compute_interior).collect::<Result<Vec<_>>>()?);
-    slabs.iter_mut().for_each(|slab| slab.fields.swap(0, 1));
-    wait(&work)
+    let mut kernels: Vec<_> = slabs.iter().map(Slab::compute_interior).collect::<Result<_>>()?;
+    halos[0].wait()?;
+    for slab in slabs {
+        kernels.extend(slab.compute_faces()?);
+    }
+    halos.swap(0, 1);
+    Ok(kernels.iter().try_for_each(|kernel| kernel.wait().map(drop))?)
 }
 
 fn step_on_host(now: &[f32], next: &mut [f32], [nx, ny, nz]: [usize; 3]) {
@@ -77,20 +65,25 @@ fn main() -> Result<()> {
     );
 
     let mut expected = slab::initial_block(size);
-    let group = engine.group(&devices)?;
-    let slab = |(rank, device)| Slab::new(device, &expected, size, group.share(nz, rank));
-    let mut slabs: Vec<_> = devices.iter().enumerate().map(slab).collect::<Result<_>>()?;
+    let grid = slab::decomposition(size, devices.len())?;
+    let slab = |(device, part)| Slab::new(device, &expected, part);
+    let mut slabs: Vec<_> = devices.iter().zip(grid.blocks()).map(slab).collect::<Result<_>>()?;
+    let mut halos = [engine.exchange(), engine.exchange()];
+    for (field, exchange) in halos.iter_mut().enumerate() {
+        let buffers: Vec<_> = slabs.iter().map(|slab| slab.fields[field].clone()).collect();
+        exchange.add_halos(&grid, &buffers)?;
+    }
 
     // The three take turns. An exchange alone sends the same planes again, which changes nothing.
-    step(&engine, &mut slabs, true)?; // drivers finish building kernels at their first launch
+    step(&mut slabs, &mut halos, true)?; // drivers finish building kernels at their first launch
     let mut times = [const { Vec::new() }; 3];
     for which in (0..steps).flat_map(|_| 0..3) {
         let began = Instant::now();
         if which < 2 {
-            step(&engine, &mut slabs, which == 0)
+            step(&mut slabs, &mut halos, which == 0)?;
         } else {
-            wait(&exchange(&engine, &slabs)?)
-        }?;
+            halos[0].run()?;
+        }
         times[which].push(began.elapsed().as_secs_f64() * 1e3);
     }
     let [with, without, alone] =
@@ -109,8 +102,11 @@ fn main() -> Result<()> {
         step_on_host(&expected, &mut spare, size);
         std::mem::swap(&mut expected, &mut spare);
     }
-    let found =
-        slabs.iter().map(|slab| slab.fields[0].to_vec()).collect::<Result<Vec<_>, _>>()?.concat();
+    let found = slabs
+        .iter()
+        .map(|slab| Ok(slab.own_planes()?.to_vec()?))
+        .collect::<Result<Vec<_>>>()?
+        .concat();
     // Only a device that flushes tiny values to zero differs at all.
     ensure!(
         found.par_iter().zip(&expected).all(|(a, b)| (a - b).abs() < 1e-20),

@@ -7,8 +7,7 @@ mod support;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use clferry::{Buffer, Engine, Reduction};
-use support::{Arg, Kernel};
+use clferry::{Buffer, Engine, Kernel, KernelArg, Reduction};
 
 const PIXELS: usize = 8191 * 8191;
 const BINS: usize = 256;
@@ -27,15 +26,10 @@ const SOURCE: &str = "
 
 fn count(kernel: &Kernel, pixels: &Buffer<u8>) -> Result<Buffer<u32>> {
     let bins = pixels.device().alloc(BINS)?;
-    let (kernel, input, output) = (kernel.clone(), pixels.clone(), bins.clone());
+    let args =
+        [KernelArg::read(pixels), KernelArg::update(&bins), KernelArg::value(pixels.len() as u32)];
     // SAFETY: the kernel reads the pixels and updates the bins, both of which are whole buffers.
-    unsafe {
-        pixels.device().enqueue(&[pixels, &bins], &[&bins], move |queue| {
-            let args =
-                [Arg::Mem(input.raw()), Arg::Mem(output.raw()), Arg::U32(input.len() as u32)];
-            kernel.launch(queue, &args, &[input.len().div_ceil(256).next_multiple_of(256)])
-        })?;
-    }
+    unsafe { kernel.launch(&args, &[pixels.len().div_ceil(256).next_multiple_of(256)]) }?;
     Ok(bins)
 }
 
@@ -45,8 +39,8 @@ fn main() -> Result<()> {
     let group = engine.group(&devices)?;
     let kernels: Vec<_> = devices
         .iter()
-        .map(|device| Kernel::build(device, SOURCE, "count"))
-        .collect::<Result<_>>()?;
+        .map(|device| device.build_kernel(SOURCE, "count"))
+        .collect::<Result<_, _>>()?;
 
     let image: Vec<u8> = (0..PIXELS).map(|i| ((i % 8191) * (i / 8191) / 4099) as u8).collect();
     let mut expected = vec![0u32; BINS];

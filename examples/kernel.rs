@@ -4,8 +4,7 @@
 mod support;
 
 use anyhow::{Result, ensure};
-use clferry::{Buffer, Engine};
-use support::{Arg, Kernel};
+use clferry::{Buffer, Engine, KernelArg};
 
 const SOURCE: &str = "
     kernel void scale_and_add(global uint *values, uint factor, uint term) {
@@ -14,15 +13,10 @@ const SOURCE: &str = "
     }";
 
 fn scale_and_add(values: &Buffer<u32>, factor: u32, term: u32) -> Result<()> {
-    let kernel = Kernel::build(values.device(), SOURCE, "scale_and_add")?;
-    let target = values.clone();
+    let kernel = values.device().build_kernel(SOURCE, "scale_and_add")?;
+    let args = [KernelArg::update(values), KernelArg::value(factor), KernelArg::value(term)];
     // SAFETY: the kernel reads and writes each element of `values`, a whole buffer, and no more.
-    unsafe {
-        values.device().enqueue(&[values], &[values], move |queue| {
-            let args = [Arg::Mem(target.raw()), Arg::U32(factor), Arg::U32(term)];
-            kernel.launch(queue, &args, &[target.len()])
-        })?;
-    }
+    unsafe { kernel.launch(&args, &[values.len()]) }?;
     Ok(())
 }
 

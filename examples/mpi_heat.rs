@@ -17,17 +17,16 @@ use slab::Slab;
 
 /// `neighbours` are the ranks below and above. The halos travel while the interior is computed.
 fn step(comm: &Communicator, slab: &mut Slab, neighbours: [Option<i32>; 2]) -> Result<()> {
-    slab.compute_faces()?;
-    let mut requests = Vec::new();
-    for (side, rank) in neighbours.into_iter().enumerate() {
+    let (mut requests, last) = (Vec::new(), slab.size[2]);
+    for (rank, [ghost, own]) in neighbours.into_iter().zip([[0, 1], [last + 1, last]]) {
         if let Some(rank) = rank {
-            requests.push(comm.irecv(&slab.halos[side], rank, 0)?);
-            requests.push(comm.isend(&slab.outgoing[side], rank, 0)?);
+            requests.push(comm.irecv(&slab.planes(ghost..ghost + 1)?, rank, 0)?);
+            requests.push(comm.isend(&slab.planes(own..own + 1)?, rank, 0)?);
         }
     }
     slab.compute_interior()?;
-    slab.fields.swap(0, 1);
-    Ok(requests.iter().try_for_each(|request| request.wait().map(drop))?)
+    requests.iter().try_for_each(|request| request.wait().map(drop))?;
+    Ok(slab.compute_faces()?.iter().try_for_each(|kernel| kernel.wait().map(drop))?)
 }
 
 fn main() -> Result<()> {
@@ -43,9 +42,9 @@ fn main() -> Result<()> {
         "it takes a step, and a plane for each rank"
     );
 
-    let first_plane = |rank: i32| nz * rank as usize / ranks as usize;
+    let parts: Vec<_> = slab::decomposition(size, ranks as usize)?.blocks().collect();
     let block = slab::initial_block(size);
-    let mut slab = Slab::new(&device, &block, size, first_plane(rank)..first_plane(rank + 1))?;
+    let mut slab = Slab::new(&device, &block, parts[rank as usize])?;
     let neighbours = [rank - 1, rank + 1].map(|other| (0..ranks).contains(&other).then_some(other));
     let mut times = Vec::new();
     for _ in 0..steps {
@@ -53,21 +52,25 @@ fn main() -> Result<()> {
         step(&comm, &mut slab, neighbours)?;
         times.push(began.elapsed());
     }
-    let own = comm.isend(&slab.fields[0], 0, 1)?;
+    let own = comm.isend(&slab.own_planes()?, 0, 1)?;
     if rank > 0 {
         return Ok(own.wait().map(drop)?);
     }
 
     let gathered = device.alloc::<f32>(block.len())?;
-    for from in 0..ranks {
-        let planes = first_plane(from) * nx * ny..first_plane(from + 1) * nx * ny;
+    for (from, part) in (0..).zip(parts) {
+        let planes = part.origin[2] * nx * ny..(part.origin[2] + part.size[2]) * nx * ny;
         comm.recv(&gathered.slice(planes)?, from, 1)?;
     }
     own.wait()?;
-    let mut whole = Slab::new(&device, &block, size, 0..nz)?;
+    let mut whole = Slab::new(
+        &device,
+        &block,
+        slab::decomposition(size, 1)?.blocks().next().context("no block")?,
+    )?;
     (0..steps).try_for_each(|_| step(&comm, &mut whole, [None; 2]))?;
     // Only a device that flushes tiny values to zero differs at all.
-    let (found, expected) = (gathered.to_vec()?, whole.fields[0].to_vec()?);
+    let (found, expected) = (gathered.to_vec()?, whole.own_planes()?.to_vec()?);
     ensure!(
         found.iter().zip(&expected).all(|(a, b)| (a - b).abs() < 1e-20) && expected != block,
         "the result differs from a single process's"

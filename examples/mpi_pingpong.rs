@@ -118,8 +118,7 @@ fn main() -> Result<()> {
         .map(|bytes| Ok(bytes.parse::<usize>()?.div_ceil(8).max(1)))
         .collect::<Result<_>>()?;
 
-    // The budget has room for the slots of three communicators.
-    let engine = Engine::builder().pinned_budget(256 << 20).build()?;
+    let engine = Engine::new()?;
     let paths = [Path::Network, Path::SharedRing, Path::SharedDevice];
     let comms: Vec<_> = paths
         .iter()

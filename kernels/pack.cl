@@ -1,4 +1,7 @@
-/* Packs scattered bytes into one tight run, or unpacks them again. OpenCL C 1.2. */
+/* Packs scattered bytes into one tight run, or unpacks them again. OpenCL C 1.1.
+ *
+ * No work-item loops over more than a few thousand bytes, since some drivers end long loops early
+ * and report success. The host splits long pieces, and `move_rows` splits wide rows. */
 
 /* `lanes` work-items copy `len` bytes together, each access as wide as both addresses allow. */
 #define COPY_IN(type)                                                         \
@@ -13,7 +16,7 @@
         tail = head + words * sizeof(type);                                   \
     }
 
-static void copy_bytes(global uchar *to, global const uchar *from, uint len, uint lane, uint lanes)
+void copy_bytes(global uchar *to, global const uchar *from, uint len, uint lane, uint lanes)
 {
     uintptr_t skew = (uintptr_t)to ^ (uintptr_t)from;
     uint head = 0, tail = 0;
@@ -30,20 +33,22 @@ static void copy_bytes(global uchar *to, global const uchar *from, uint len, uin
     }
 }
 
-static void move(global uchar *packed, global uchar *own, uint len, uint unpack, uint lanes)
+void move(global uchar *packed, global uchar *own, uint len, uint unpack, uint lanes)
 {
     copy_bytes(unpack ? own : packed, unpack ? packed : own, len, get_global_id(0) % lanes, lanes);
 }
 
-/* `count` rows of `width` bytes, `height` of them to a slice. */
+/* Rows of `width` bytes, `height` of them to a slice. Each row is cut into parts of at most `longest`
+ * bytes, and there are `count` parts in all. */
 kernel void move_rows(global uchar *packed, uint unpack, uint lanes, uint count,
                       global uchar *own, ulong offset, uint width, uint height,
-                      ulong row_pitch, ulong slice_pitch)
+                      ulong row_pitch, ulong slice_pitch, uint longest)
 {
-    uint row = get_global_id(0) / lanes;
-    if (row < count) {
-        own += offset + row / height * slice_pitch + row % height * row_pitch;
-        move(packed + row * width, own, width, unpack, lanes);
+    uint index = get_global_id(0) / lanes, parts = (width + longest - 1) / longest;
+    if (index < count) {
+        uint row = index / parts, x = index % parts * longest;
+        own += offset + row / height * slice_pitch + row % height * row_pitch + x;
+        move(packed + row * width + x, own, min(longest, width - x), unpack, lanes);
     }
 }
 

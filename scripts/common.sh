@@ -51,3 +51,12 @@ need_mpi() {
 # Tools and drivers that Debian lacks go here, once.
 # shellcheck disable=SC2034
 cache=${CLFERRY_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/clferry}
+
+# need_python PYPI_PACKAGE...: enters a virtual environment under target/ that has these packages.
+need_python() {
+    need python3-venv
+    export VIRTUAL_ENV=${built%/*}/python PIP_DISABLE_PIP_VERSION_CHECK=1
+    [[ -x $VIRTUAL_ENV/bin/pip ]] || python3 -m venv "$VIRTUAL_ENV"
+    PATH=$VIRTUAL_ENV/bin:$PATH
+    pip install --quiet "$@"
+}

@@ -16,50 +16,59 @@
 //!
 //! Raw OpenCL handles appear as `*mut c_void`, which is what `opencl3`, `ocl` and `cl-sys` use.
 
+// The lower layers are the same for all features, so some of their items go unused without them.
+#![cfg_attr(not(all(feature = "cuda", feature = "mpi")), allow(dead_code))]
+
 #[cfg(all(any(feature = "cuda", feature = "mpi"), not(target_os = "linux")))]
 compile_error!("the features `cuda` and `mpi` share memory by file descriptor, and need Linux");
 
-mod backend;
-mod batch;
-mod buffer;
-mod collective;
-mod device;
-mod engine;
-mod error;
-mod exit;
-mod feed;
+#[cfg(all(windows, target_pointer_width = "32"))]
+compile_error!(
+    "32-bit Windows is not supported, because `cl3` uses the wrong calling convention there"
+);
+
+mod api;
+mod base;
+mod core;
+mod driver;
 mod ffi;
 mod interop;
-#[cfg(feature = "mpi")]
-pub mod mpi;
-mod peer;
-mod plan;
-mod pool;
-mod replica;
+mod memory;
+mod ops;
+mod planner;
+mod probe;
 mod route;
 mod schedule;
-mod scope;
-mod storage;
-mod sync;
 mod trace;
-mod transfer;
-mod units;
 
-pub use crate::backend::info::{DeviceInfo, DeviceKind};
-pub use crate::backend::list::devices;
-pub use crate::batch::{Batch, PreparedBatch};
-pub use crate::buffer::{AnyBuffer, Buffer, Endpoint, HostBuffer};
-pub use crate::collective::{Group, Number, Reduction};
-pub use crate::device::{Device, Placement};
-pub use crate::engine::{Calibration, Engine, EngineBuilder, Estimate, find};
-pub use crate::error::{BoxError, Error, Result};
-pub use crate::feed::Feed;
+pub use crate::api::batch::{Batch, PreparedBatch};
+pub use crate::api::buffer::{AnyBuffer, Buffer, Endpoint, HostBuffer};
+pub use crate::api::device::{Device, Placement};
+pub use crate::api::engine::{Calibration, Engine, EngineBuilder, Estimate, find};
+pub use crate::api::exchange::Exchange;
+pub use crate::api::image::{Image, ImageEnd};
+pub use crate::api::kernel::{Kernel, KernelArg};
+pub use crate::api::scope::Scope;
+pub use crate::base::error::{BoxError, Error, Result};
+pub use crate::driver::info::{DeviceInfo, DeviceKind};
+pub use crate::driver::list::devices;
 pub use crate::interop::{Enqueued, Queue, RawEnd};
-pub use crate::plan::rect::Grid;
-pub use crate::plan::route::{Candidate, Route};
-pub use crate::replica::{Replica, ReplicaCounters};
+pub use crate::ops::collective::{Group, Number, Reduction};
+pub use crate::ops::feed::Feed;
+#[cfg(feature = "mpi")]
+pub use crate::ops::mpi;
+pub use crate::ops::replica::{Replica, ReplicaCounters};
+pub use crate::planner::compression::Compression;
+pub use crate::planner::halo::{Decomposition, GridBlock};
+pub use crate::planner::rect::Grid;
+pub use crate::planner::route::{Candidate, Route};
+pub use crate::schedule::transfer::Transfer;
 pub use crate::schedule::{Counters, Report};
-pub use crate::scope::Scope;
-pub use crate::transfer::Transfer;
 #[cfg(feature = "cuda")]
-pub use crate::{backend::cuda::PointerKind, interop::CudaBuffer};
+pub use crate::{driver::cuda::PointerKind, interop::CudaBuffer};
+
+/// The features that this build has for moving data, with commas between them, such as `"cuda,mpi"`.
+pub const FEATURES: &str = match base::FEATURES.to_str() {
+    Ok(text) => text,
+    Err(_) => unreachable!(),
+};

@@ -12,16 +12,16 @@ use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 
-use crate::backend::Step;
-use crate::backend::info::DeviceInfo;
-use crate::error::{Error, Result};
-use crate::plan::route::Route;
-use crate::sync::lock;
+use crate::base::error::{Error, Result};
+use crate::base::sync::lock;
+use crate::driver::Step;
+use crate::driver::info::DeviceInfo;
+use crate::planner::route::Route;
 
 const BUFFERED: usize = 64 << 10;
 
 /// Apps that make contexts without end must not grow the record of tracks with them.
-const MOST_TRACKS: usize = 4096;
+const MAX_TRACKS: usize = 4096;
 
 const OPENING: &str = r#"{"traceEvents":[
 {"ph":"M","pid":0,"name":"process_name","args":{"name":"host"}}"#;
@@ -45,7 +45,7 @@ struct State {
 }
 
 /// A transfer, from its submission to its end.
-pub struct Whole<'a> {
+pub struct TransferSpan<'a> {
     pub id: u64,
     pub operation: &'static str,
     pub route: Route,
@@ -70,7 +70,14 @@ impl<T: fmt::Display> fmt::Display for Quoted<T> {
 }
 
 extern "C" fn flush_all() {
-    lock(&OPEN).iter().for_each(|trace| trace.flush());
+    // A forked child would write its parent's events a second time.
+    if !crate::base::process::is_forked() {
+        // A thread that the system has killed never releases its lock.
+        let is_stuck = |trace: &Trace| {
+            crate::base::process::threads_are_gone() && trace.state.try_lock().is_err()
+        };
+        lock(&OPEN).iter().filter(|trace| !is_stuck(trace)).for_each(|trace| trace.flush());
+    }
 }
 
 impl Trace {
@@ -124,7 +131,7 @@ impl Trace {
         let (tid, name) =
             (step as u8 + 1, ["read", "write", "copy", "kernel", "map"][step as usize]);
         let name = if device.is_some() { name } else { "host copy" };
-        if tracks.len() == MOST_TRACKS {
+        if tracks.len() == MAX_TRACKS {
             tracks.clear();
         }
         let last = tracks.insert(track, now).unwrap_or_else(|| {
@@ -149,7 +156,7 @@ impl Trace {
 
     pub fn transfer(
         &self,
-        Whole { id, operation, route, bytes, submitted, began, error }: Whole<'_>,
+        TransferSpan { id, operation, route, bytes, submitted, began, error }: TransferSpan<'_>,
     ) {
         let (mut state, now) = (lock(&self.state), Instant::now());
         let error = error.map_or("null".into(), |error| Quoted(error).to_string());

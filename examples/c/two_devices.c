@@ -22,7 +22,7 @@ typedef struct {
     cl_command_queue queue;
     cl_kernel kernel;
     cl_mem values;
-} site;
+} side;
 
 static void check(cl_int code, const char *what) {
     if (code != CL_SUCCESS) {
@@ -44,8 +44,8 @@ static cl_uint list_devices(cl_device_id *devices) {
     return total;
 }
 
-static site set_up(cl_device_id device, cl_uint *initial) {
-    site made;
+static side set_up(cl_device_id device, cl_uint *initial) {
+    side made;
     cl_int code;
     char name[256] = "";
     clGetDeviceInfo(device, CL_DEVICE_NAME, sizeof name, name, NULL);
@@ -67,7 +67,7 @@ static site set_up(cl_device_id device, cl_uint *initial) {
     return made;
 }
 
-static void scale_and_add(site *on, cl_uint factor, cl_uint term) {
+static void scale_and_add(side *on, cl_uint factor, cl_uint term) {
     size_t count = COUNT;
     check(clSetKernelArg(on->kernel, 0, sizeof(cl_mem), &on->values), "setting an argument");
     check(clSetKernelArg(on->kernel, 1, sizeof factor, &factor), "setting an argument");
@@ -76,7 +76,7 @@ static void scale_and_add(site *on, cl_uint factor, cl_uint term) {
           "launching");
 }
 
-static void tear_down(site *done) {
+static void tear_down(side *done) {
     clReleaseKernel(done->kernel);
     clReleaseMemObject(done->values);
     clReleaseCommandQueue(done->queue);
@@ -97,11 +97,11 @@ int main(int argc, char **argv) {
     static cl_uint values[COUNT];
     cl_device_id devices[MOST_DEVICES];
     cl_uint count = list_devices(devices);
-    site b = set_up(pick(devices, count, argc > 2 ? argv[2] : NULL, count - 1), values);
+    side b = set_up(pick(devices, count, argc > 2 ? argv[2] : NULL, count - 1), values);
     for (cl_uint i = 0; i < COUNT; i++) {
         values[i] = i;
     }
-    site a = set_up(pick(devices, count, argc > 1 ? argv[1] : NULL, 0), values);
+    side a = set_up(pick(devices, count, argc > 1 ? argv[1] : NULL, 0), values);
     clferry_engine *ferry;
     check(clferry_create(&ferry), "clferry_create");
 

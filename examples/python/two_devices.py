@@ -1,81 +1,33 @@
-"""A kernel on one device, a copy, and a kernel on another, from PyOpenCL.
+"""A kernel on one device, a copy, and a kernel on another, with PyOpenCL arrays.
 
-    LD_LIBRARY_PATH=target/release python3 two_devices.py [FROM [TO]]
+    python3 two_devices.py [FROM [TO]]
 
 FROM and TO are indices from `clferry devices`.
 """
 
-import ctypes
 import sys
-from array import array
 
+import clferry
+import numpy as np
 import pyopencl as cl
-
-COUNT = 1 << 20
-SOURCE = """
-kernel void scale_and_add(global uint *values, uint factor, uint term) {
-    size_t i = get_global_id(0);
-    values[i] = values[i] * factor + term;
-}"""
-
-
-class Ferry:
-    """The few calls of libclferry that a PyOpenCL program needs."""
-
-    def __init__(self) -> None:
-        self.library = ctypes.CDLL("libclferry.so")
-        end = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
-        self.library.clferry_copy.argtypes = [ctypes.c_void_p, *end, *end, ctypes.c_size_t]
-        self.library.clferry_last_error.restype = ctypes.c_char_p
-        self.engine = ctypes.c_void_p()
-        self.check(self.library.clferry_create(ctypes.byref(self.engine)))
-
-    def check(self, code: int) -> None:
-        if code != 0:
-            raise RuntimeError(self.library.clferry_last_error().decode())
-
-    def copy(self, src: "Site", dst: "Site") -> None:
-        source = (src.queue.int_ptr, src.values.int_ptr, 0)
-        destination = (dst.queue.int_ptr, dst.values.int_ptr, 0)
-        self.check(self.library.clferry_copy(self.engine, *source, *destination, src.values.size))
-
-    def close(self) -> None:
-        self.library.clferry_destroy(self.engine)
-
-
-class Site:
-    """The app's own context, queue, kernel and buffer on one device."""
-
-    def __init__(self, device: cl.Device, initial: "array[int]") -> None:
-        print("using", device.name)
-        context = cl.Context([device])
-        self.queue = cl.CommandQueue(context)
-        self.kernel = cl.Kernel(cl.Program(context, SOURCE).build(), "scale_and_add")
-        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
-        self.values = cl.Buffer(context, flags, hostbuf=initial)
-
-    def scale_and_add(self, factor: int, term: int) -> None:
-        scalars = [array("I", [value]) for value in (factor, term)]
-        self.kernel(self.queue, (COUNT,), None, self.values, *scalars)
+import pyopencl.array
 
 
 def main() -> None:
     devices = [device for platform in cl.get_platforms() for device in platform.get_devices()]
     chosen = [devices[int(index)] for index in sys.argv[1:3]]
     chosen += [devices[0], devices[-1]][len(chosen) :]
-    result = array("I", [0]) * COUNT
-    a, b = Site(chosen[0], array("I", range(COUNT))), Site(chosen[1], result)
-    ferry = Ferry()
+    a, b = (cl.CommandQueue(cl.Context([device])) for device in chosen)
+    values = np.arange(1 << 20, dtype=np.uint32).reshape(1024, 1024)
 
-    a.scale_and_add(3, 1)
-    ferry.copy(a, b)
-    b.scale_and_add(2, 5)
-    cl.enqueue_copy(b.queue, result, b.values)
-    ferry.close()
+    x = clferry.to_device(values, a) * np.uint32(3)
+    y = pyopencl.array.empty(b, (512, 1024), np.uint32)
+    report = clferry.copy(x[::2], y)  # It starts after the multiplication, with no wait of ours.
+    result = clferry.to_host(y + np.uint32(5))
 
-    if result != array("I", ((i * 3 + 1) * 2 + 5 for i in range(COUNT))):
+    if not np.array_equal(result, values[::2] * 3 + 5):
         sys.exit("the result is wrong")
-    print(COUNT, "values are right")
+    print(f"{result.size} values are right; {report.bytes} bytes went by {report.route}")
 
 
 if __name__ == "__main__":

@@ -3,107 +3,84 @@
 use std::ops::Range;
 
 use anyhow::{Context, Result};
-use clferry::{AnyBuffer, Buffer, Device, Transfer};
+use clferry::{Buffer, Decomposition, Device, GridBlock, Kernel, KernelArg, Transfer};
 use rayon::prelude::*;
 
-use crate::support::{self, Arg, Kernel};
+use crate::support;
 
 /// Outside the block it is 0 degrees. The weights are powers of two, so devices agree exactly.
 const SOURCE: &str = "
-    float warmed(global const float *at, float below, float above) {
-        size_t x = get_global_id(0), y = get_global_id(1), nx = get_global_size(0);
-        float sides = (x > 0 ? at[-1] : 0) + (x + 1 < nx ? at[1] : 0);
-        float ends = (y > 0 ? *(at - nx) : 0) + (y + 1 < get_global_size(1) ? at[nx] : 0);
-        return at[0] * 0.25f + (sides + ends + (below + above)) * 0.125f;
-    }
-    #define PLANE (get_global_size(0) * get_global_size(1))
-    #define CELL (get_global_id(1) * get_global_size(0) + get_global_id(0))
-
-    kernel void interior(global const float *now, global float *next) {
-        size_t i = (get_global_id(2) + 1) * PLANE + CELL;
-        next[i] = warmed(now + i, now[i - PLANE], now[i + PLANE]);
-    }
-    kernel void faces(global const float *now, global float *next, global const float *below,
-                      global const float *above, global float *down, global float *up, uint nz) {
-        size_t z = get_global_id(2) * (nz - 1), i = z * PLANE + CELL;
-        float value = warmed(now + i, z == 0 ? below[CELL] : now[i - PLANE],
-                             z == nz - 1 ? above[CELL] : now[i + PLANE]);
-        next[i] = value;
-        if (z == 0) down[CELL] = value;
-        if (z == nz - 1) up[CELL] = value;
+    kernel void warm(global const float *now, global float *next, uint first_plane) {
+        size_t x = get_global_id(0), y = get_global_id(1);
+        size_t nx = get_global_size(0), ny = get_global_size(1);
+        size_t i = ((first_plane + get_global_id(2)) * ny + y) * nx + x;
+        float sides = (x > 0 ? now[i - 1] : 0) + (x + 1 < nx ? now[i + 1] : 0);
+        float ends = (y > 0 ? now[i - nx] : 0) + (y + 1 < ny ? now[i + nx] : 0);
+        next[i] = now[i] * 0.25f + (sides + ends + (now[i - nx * ny] + now[i + nx * ny])) * 0.125f;
     }";
 
+/// Cuts a block of `size` along z, and gives each slab a ghost plane below and above.
+pub fn decomposition(size: [usize; 3], slabs: usize) -> Result<Decomposition> {
+    Ok(Decomposition::new(size, [1, 1, slabs], [0, 0, 1])?)
+}
+
 pub struct Slab {
-    /// This step's temperatures, and room for the next.
+    /// This step's temperatures, and room for the next. Planes 1 to `size[2]` are the slab's own.
     pub fields: [Buffer<f32>; 2],
-    /// The neighbours' nearest planes, from below and from above.
-    pub halos: [Buffer<f32>; 2],
-    /// This slab's own first and last planes, to be sent down and up.
-    pub outgoing: [Buffer<f32>; 2],
-    kernels: [Kernel; 2],
-    size: [usize; 3],
+    pub size: [usize; 3],
+    kernel: Kernel,
 }
 
 impl Slab {
-    pub fn new(
-        device: &Device,
-        block: &[f32],
-        [nx, ny, _]: [usize; 3],
-        planes: Range<usize>,
-    ) -> Result<Self> {
-        let plane =
-            |z: Option<usize>| match z.and_then(|z| block.get(z * nx * ny..(z + 1) * nx * ny)) {
-                Some(values) => device.upload(values),
-                None => device.alloc(nx * ny),
-            };
-        let own = &block[planes.start * nx * ny..planes.end * nx * ny];
-        Ok(Self {
-            fields: [device.upload(own)?, device.alloc(own.len())?],
-            halos: [plane(planes.start.checked_sub(1))?, plane(Some(planes.end))?],
-            outgoing: [plane(None)?, plane(None)?],
-            kernels: [
-                Kernel::build(device, SOURCE, "faces")?,
-                Kernel::build(device, SOURCE, "interior")?,
-            ],
-            size: [nx, ny, planes.len()],
-        })
+    pub fn new(device: &Device, whole: &[f32], part: GridBlock) -> Result<Self> {
+        let field = || device.alloc(part.padded.iter().product());
+        let slab = Self {
+            fields: [field()?, field()?],
+            size: part.size,
+            kernel: device.build_kernel(SOURCE, "warm")?,
+        };
+        let own = slab.own_planes()?;
+        own.write(&whole[part.origin[2] * part.size[0] * part.size[1]..][..own.len()])?;
+        Ok(slab)
     }
 
-    fn launch(
-        &self,
-        kernel: usize,
-        planes: usize,
-        reads: &[&dyn AnyBuffer],
-        writes: &[&dyn AnyBuffer],
-    ) -> Result<Transfer> {
-        let (used, [nx, ny, nz]) = ([6, 2][kernel], self.size);
-        let buffers: Vec<_> = [&self.fields, &self.halos, &self.outgoing]
-            .into_iter()
-            .flatten()
-            .take(used)
-            .cloned()
-            .collect();
-        let kernel = self.kernels[kernel].clone();
-        // SAFETY: the callers declare all that their kernels read and write.
-        Ok(unsafe {
-            self.fields[0].device().enqueue(reads, writes, move |queue| {
-                let args = buffers.iter().map(|buffer| Arg::Mem(buffer.raw()));
-                let args: Vec<_> = args.chain((used == 6).then_some(Arg::U32(nz as u32))).collect();
-                if planes == 0 { Ok(()) } else { kernel.launch(queue, &args, &[nx, ny, planes]) }
-            })
-        }?)
+    fn planes_of(&self, field: usize, planes: Range<usize>) -> Result<Buffer<f32>> {
+        let plane = self.size[0] * self.size[1];
+        Ok(self.fields[field].slice(planes.start * plane..planes.end * plane)?)
     }
 
-    pub fn compute_faces(&self) -> Result<Transfer> {
-        let ([now, next], [below, above], [down, up]) = (&self.fields, &self.halos, &self.outgoing);
-        let (first, last) = (next.slice(..down.len())?, next.slice(next.len() - up.len()..)?);
-        self.launch(0, self.size[2].min(2), &[now, below, above], &[&first, &last, down, up])
+    /// Some planes of this step's temperatures.
+    pub fn planes(&self, planes: Range<usize>) -> Result<Buffer<f32>> {
+        self.planes_of(0, planes)
     }
 
+    pub fn own_planes(&self) -> Result<Buffer<f32>> {
+        self.planes(1..self.size[2] + 1)
+    }
+
+    /// The engine is told exactly which planes the kernel uses, so it waits for nothing else.
+    fn compute(&self, planes: Range<usize>) -> Result<Transfer> {
+        let (read, written) =
+            (self.planes(planes.start - 1..planes.end + 1)?, self.planes_of(1, planes.clone())?);
+        let args = [
+            KernelArg::read(&read),
+            KernelArg::write(&written),
+            KernelArg::value(planes.start as u32),
+        ];
+        // SAFETY: the kernel reads and writes only the planes that are declared.
+        Ok(unsafe { self.kernel.launch(&args, &[self.size[0], self.size[1], planes.len()]) }?)
+    }
+
+    /// The planes that do not depend on the ghost planes.
     pub fn compute_interior(&self) -> Result<Transfer> {
-        let ([now, next], plane, planes) =
-            (&self.fields, self.halos[0].len(), self.size[2].saturating_sub(2));
-        self.launch(1, planes, &[now], &[&next.slice(plane..plane * (1 + planes))?])
+        self.compute(if self.size[2] > 2 { 2..self.size[2] } else { 1..1 })
+    }
+
+    /// Computes the first and the last plane, which completes the step.
+    pub fn compute_faces(&mut self) -> Result<[Transfer; 2]> {
+        let launched = [self.compute(1..2)?, self.compute(self.size[2]..self.size[2] + 1)?];
+        self.fields.swap(0, 1);
+        Ok(launched)
     }
 }
 

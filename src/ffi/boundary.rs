@@ -5,21 +5,24 @@ use std::ffi::{CStr, CString, c_char};
 use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use cl3::error_codes::*;
+use cl3::error_codes::{ClError, *};
 
 use super::cl_int;
-use crate::error::{Error, Result};
-use crate::plan::route::Route;
+use crate::base::error::{About, Error, Result};
+use crate::base::process;
+use crate::planner::route::Route;
 
 thread_local! {
     static LAST_ERROR: RefCell<CString> = RefCell::default();
     static LAST_ROUTE: Cell<&'static CStr> = const { Cell::new(c"") };
+    static LAST_LINK_BYTES: Cell<usize> = const { Cell::new(0) };
 }
 
 /// Runs the body of an exported function.
 pub fn guard(body: impl FnOnce() -> Result<()>) -> cl_int {
     let outcome = catch_unwind(AssertUnwindSafe(body));
-    let Err(error) = outcome.unwrap_or_else(|panic| Err(Error::from_panic(&*panic))) else {
+    let Err(error) = outcome.unwrap_or_else(|panic| Err(Error::from_panic(&*panic))).in_bytes()
+    else {
         return CL_SUCCESS;
     };
     let text = CString::new(error.to_string().replace('\0', " ")).unwrap_or_default();
@@ -35,17 +38,22 @@ fn code(error: &Error) -> cl_int {
         Error::OutOfBounds { .. }
         | Error::Overflow { .. }
         | Error::LengthMismatch { .. }
+        | Error::MessageLength { .. }
         | Error::Limit { what: "pieces", .. }
         | Error::Invalid(_) => CL_INVALID_VALUE,
         Error::TooLarge { .. } => CL_INVALID_BUFFER_SIZE,
-        Error::RouteUnavailable { .. } | Error::InUse { .. } => CL_INVALID_OPERATION,
+        Error::RouteUnavailable { .. } | Error::InUse { .. } | Error::Forked => {
+            CL_INVALID_OPERATION
+        }
+        Error::Closure(cause) if let Some(code) = cause.downcast_ref::<ClError>() => code.0,
         Error::NoLoader | Error::NoDriver => CL_DEVICE_NOT_FOUND,
         Error::OutOfHostMemory { .. } => CL_OUT_OF_HOST_MEMORY,
         _ => CL_OUT_OF_RESOURCES,
     }
 }
 
-pub fn note_route(route: Route) {
+pub fn note_transfer(route: Route, link_bytes: usize) {
+    LAST_LINK_BYTES.set(link_bytes);
     LAST_ROUTE.set(route.c_name());
 }
 
@@ -57,6 +65,11 @@ extern "C" fn clferry_last_error() -> *const c_char {
 #[unsafe(no_mangle)]
 extern "C" fn clferry_last_route() -> *const c_char {
     LAST_ROUTE.get().as_ptr()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn clferry_last_link_bytes() -> usize {
+    LAST_LINK_BYTES.get()
 }
 
 pub fn null(name: &str) -> Error {
@@ -80,6 +93,33 @@ pub unsafe fn array<'a, T>(start: *const T, len: usize, name: &str) -> Result<&'
         0 => Ok(&[]),
         _ if start.is_null() => Err(null(name)),
         _ => Ok(unsafe { std::slice::from_raw_parts(start, len) }),
+    }
+}
+
+/// An argument that points at one value.
+pub unsafe fn reference<'a, T>(at: *const T, name: &str) -> Result<&'a T> {
+    unsafe { at.as_ref() }.ok_or_else(|| null(name))
+}
+
+/// An origin or a region.
+pub unsafe fn triple(at: *const usize, name: &str) -> Result<[usize; 3]> {
+    unsafe { reference(at.cast(), name) }.copied()
+}
+
+/// Stores a result that the caller may have passed null for.
+pub unsafe fn store<T>(to: *mut T, value: T) {
+    if !to.is_null() {
+        unsafe { to.write(value) };
+    }
+}
+
+/// Frees an object that we have handed to C. A forked child must leave its parent's work alone.
+pub unsafe fn destroy<T>(object: *mut T) {
+    if !object.is_null() && !process::is_forked() {
+        guard(|| {
+            drop(unsafe { Box::from_raw(object) });
+            Ok(())
+        });
     }
 }
 

@@ -2,27 +2,11 @@
 
 use cl3::error_codes::CL_INVALID_EVENT_WAIT_LIST;
 
-use super::boundary::{array, guard, note_route};
+use super::boundary::{array, guard, note_transfer};
 use super::engine::clferry_engine;
 use super::{cl_command_queue, cl_event, cl_int, cl_mem, cl_uint};
-use crate::buffer::borrowed::outlast;
-use crate::error::{Error, Result};
-use crate::interop::{Queue, RawEnd};
-use crate::transfer::Transfer;
-
-impl clferry_engine {
-    /// The second half of a blocking call. An enqueued copy that failed is reported in place of
-    /// this work, which may have been about to read its destination.
-    pub fn after<'a>(
-        &self,
-        queues: impl IntoIterator<Item = &'a Queue>,
-        submit: impl FnOnce() -> Result<Transfer>,
-    ) -> Result<()> {
-        queues.into_iter().try_for_each(Queue::finish)?;
-        self.take_failure()?;
-        outlast(submit()?).map(|report| note_route(report.route))
-    }
-}
+use crate::base::error::Error;
+use crate::interop::RawEnd;
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn clferry_copy(
@@ -39,8 +23,8 @@ unsafe extern "C" fn clferry_copy(
     let dst = RawEnd { queue: dst_queue, mem: dst, offset: dst_offset };
     guard(|| unsafe {
         let ferry = clferry_engine::at(engine)?;
-        let (copy, queues) = ferry.engine.plan_raw(src, dst, size)?;
-        ferry.after(&queues, || ferry.engine.submit_copy(copy))
+        let (plan, queues) = ferry.engine.prepare_raw(src, dst, size)?;
+        ferry.run(&queues, plan)
     })
 }
 
@@ -64,13 +48,13 @@ unsafe extern "C" fn clferry_enqueue_copy(
         let ferry = clferry_engine::at(engine)?;
         if (num_events == 0) != wait_list.is_null() {
             let problem = "the wait list and its length disagree";
-            return Err(Error::BadHandle { code: CL_INVALID_EVENT_WAIT_LIST, problem });
+            return Err(Error::bad_handle(CL_INVALID_EVENT_WAIT_LIST, problem));
         }
         ferry.take_failure()?;
         let wait_list = array(wait_list, num_events as usize, "wait_list")?;
         let enqueued =
             ferry.engine.enqueue_reporting(src, dst, size, wait_list, ferry.on_failure())?;
-        note_route(enqueued.transfer.job.spec.route);
+        note_transfer(enqueued.transfer.job.spec.route, size);
         ferry.remember(enqueued.transfer.clone());
         if !event.is_null() {
             event.write(enqueued.into_event());

@@ -1,11 +1,37 @@
-//! Copies from and to CUDA pointers.
+//! Copies from and to CUDA pointers. The calls exist in every build.
 
 use std::ffi::c_void;
 
 use super::boundary::guard;
 use super::engine::clferry_engine;
 use super::{cl_command_queue, cl_int, cl_mem, cl_ulong};
-use crate::interop::RawEnd;
+use crate::api::buffer::extent::Extent;
+use crate::api::engine::Engine;
+use crate::base::error::{About, DESTINATION, Result, SOURCE};
+use crate::core::moves::Move;
+use crate::interop::{Queue, RawEnd};
+
+#[cfg(feature = "cuda")]
+pub unsafe fn adopt(
+    engine: &Engine,
+    stream: *mut c_void,
+    address: cl_ulong,
+    size: usize,
+) -> Result<Extent> {
+    unsafe { engine.adopt_cuda::<u8>(address, size, stream) }.map(|buffer| buffer.extent)
+}
+
+#[cfg(not(feature = "cuda"))]
+pub unsafe fn adopt(_: &Engine, _: *mut c_void, _: cl_ulong, _: usize) -> Result<Extent> {
+    let problem = "a CUDA pointer was given, but this library was built without the feature `cuda`";
+    Err(crate::base::error::Error::bad_handle(cl3::error_codes::CL_INVALID_OPERATION, problem))
+}
+
+fn copy(ferry: &clferry_engine, queues: &[Queue], src: &Extent, dst: &Extent) -> Result<()> {
+    ferry.after(queues, || {
+        ferry.engine.0.copy_and_wait("copy", Move::linear(&src.region, &dst.region))
+    })
+}
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn clferry_copy_cuda(
@@ -18,9 +44,9 @@ unsafe extern "C" fn clferry_copy_cuda(
 ) -> cl_int {
     guard(|| unsafe {
         let ferry = clferry_engine::at(engine)?;
-        let src = ferry.engine.adopt_cuda::<u8>(src, size, src_stream)?;
-        let dst = ferry.engine.adopt_cuda::<u8>(dst, size, dst_stream)?;
-        ferry.after([], || ferry.engine.copy(&src, &dst))
+        let src = adopt(&ferry.engine, src_stream, src, size).about(SOURCE)?;
+        let dst = adopt(&ferry.engine, dst_stream, dst, size).about(DESTINATION)?;
+        copy(ferry, &[], &src, &dst)
     })
 }
 
@@ -36,10 +62,13 @@ unsafe extern "C" fn clferry_copy_from_cuda(
 ) -> cl_int {
     guard(|| unsafe {
         let ferry = clferry_engine::at(engine)?;
-        let src = ferry.engine.adopt_cuda::<u8>(src, size, src_stream)?;
-        let (queue, dst) =
-            RawEnd { queue: dst_queue, mem: dst, offset: dst_offset }.adopt(&ferry.engine, size)?;
-        ferry.after([&queue], || ferry.engine.copy(&src, &dst))
+        let src = adopt(&ferry.engine, src_stream, src, size).about(SOURCE)?;
+        let (queue, dst) = RawEnd { queue: dst_queue, mem: dst, offset: dst_offset }.adopt(
+            &ferry.engine,
+            size,
+            DESTINATION,
+        )?;
+        copy(ferry, &[queue], &src, &dst.extent)
     })
 }
 
@@ -55,9 +84,12 @@ unsafe extern "C" fn clferry_copy_to_cuda(
 ) -> cl_int {
     guard(|| unsafe {
         let ferry = clferry_engine::at(engine)?;
-        let (queue, src) =
-            RawEnd { queue: src_queue, mem: src, offset: src_offset }.adopt(&ferry.engine, size)?;
-        let dst = ferry.engine.adopt_cuda::<u8>(dst, size, dst_stream)?;
-        ferry.after([&queue], || ferry.engine.copy(&src, &dst))
+        let (queue, src) = RawEnd { queue: src_queue, mem: src, offset: src_offset }.adopt(
+            &ferry.engine,
+            size,
+            SOURCE,
+        )?;
+        let dst = adopt(&ferry.engine, dst_stream, dst, size).about(DESTINATION)?;
+        copy(ferry, &[queue], &src.extent, &dst)
     })
 }

@@ -1,26 +1,33 @@
 //! Making, setting up and ending an engine, and allocating through it.
 
-use std::collections::BTreeMap;
 use std::ptr::null;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::boundary::{self, guard, result};
-use super::{cl_command_queue, cl_context, cl_int, cl_mem, cl_ulong};
-use crate::buffer::HostBuffer;
-use crate::device::Placement;
-use crate::engine::{Engine, EngineBuilder};
-use crate::error::{Error, Result};
-use crate::plan::route::Route;
-use crate::storage::registry;
-use crate::sync::lock;
-use crate::transfer::Transfer;
+use super::boundary::{guard, result};
+use super::{boundary, cl_command_queue, cl_context, cl_int, cl_mem, cl_ulong};
+use crate::api::device::Placement;
+use crate::api::engine::{Engine, EngineBuilder};
+use crate::base::error::{About, DESTINATION, Error, Result, SOURCE};
+use crate::base::exit::Stage;
+use crate::base::process;
+use crate::base::sync::lock;
+use crate::core::moves::Move;
+use crate::core::plan::Plan;
+use crate::ffi::places::PinnedMemory;
+use crate::interop::Queue;
+use crate::memory::registry;
+use crate::planner::compression::Compression;
+use crate::planner::route::Route;
+use crate::schedule::Report;
+use crate::schedule::transfer::Transfer;
 
 const CLFERRY_PINNED_BUDGET: cl_ulong = 1;
 const CLFERRY_TIMEOUT_MS: cl_ulong = 2;
 const CLFERRY_ROUTE: cl_ulong = 3;
 const CLFERRY_COPY_THREADS: cl_ulong = 4;
 const CLFERRY_PEER_ROUTES: cl_ulong = 5;
+const CLFERRY_COMPRESS: cl_ulong = 6;
 
 const CLFERRY_ROUTE_STAGED: cl_ulong = 1;
 const CLFERRY_ROUTE_LOCAL: cl_ulong = 2;
@@ -28,10 +35,13 @@ const CLFERRY_ROUTE_MAPPED: cl_ulong = 3;
 const CLFERRY_ROUTE_CUDA_PEER: cl_ulong = 4;
 const CLFERRY_ROUTE_AMD_PEER: cl_ulong = 5;
 
+const CLFERRY_COMPRESS_OFF: cl_ulong = 0;
+const CLFERRY_COMPRESS_AUTO: cl_ulong = 1;
+const CLFERRY_COMPRESS_ALWAYS: cl_ulong = 2;
+
 pub struct clferry_engine {
     pub engine: Engine,
-    /// From `clferry_alloc_host`, by address.
-    pub pinned: Mutex<BTreeMap<usize, HostBuffer<u8>>>,
+    pub pinned: Arc<PinnedMemory>,
     enqueued: Mutex<Vec<Transfer>>,
     /// The first failure of an enqueued copy that no call has returned yet.
     failure: Arc<Mutex<Option<Error>>>,
@@ -39,7 +49,25 @@ pub struct clferry_engine {
 
 impl clferry_engine {
     pub unsafe fn at<'a>(engine: *mut Self) -> Result<&'a Self> {
+        process::refuse_if_forked()?;
         unsafe { engine.as_ref() }.ok_or_else(|| boundary::null("engine"))
+    }
+
+    pub fn prepare_copy(&self, one: Move) -> Result<Plan> {
+        self.engine.0.prepare_one("copy", one, self.engine.0.forced)
+    }
+
+    /// Runs a blocking call's plan after the earlier work in its queues.
+    pub fn run(&self, queues: &[Queue], plan: Plan) -> Result<()> {
+        self.after(queues, || self.engine.0.run(plan)?.wait())
+    }
+
+    /// If an enqueued copy has failed, that is reported in place of `transfer`, which may have been
+    /// about to read its destination.
+    pub fn after(&self, queues: &[Queue], transfer: impl FnOnce() -> Result<Report>) -> Result<()> {
+        queues.iter().try_for_each(Queue::finish)?;
+        self.take_failure()?;
+        transfer().map(|report| boundary::note_transfer(report.route, report.link_bytes))
     }
 
     pub fn remember(&self, transfer: Transfer) {
@@ -55,7 +83,10 @@ impl clferry_engine {
     pub fn on_failure(&self) -> impl FnOnce(&Error) + Send + 'static {
         let failure = self.failure.clone();
         move |error| {
-            boundary::print(error);
+            // The exit handler prints one line for all the copies that it cancels.
+            if !(matches!(error, Error::Cancelled) && Stage::Cancelling.is_reached()) {
+                boundary::print(error);
+            }
             lock(&failure).get_or_insert_with(|| error.clone());
         }
     }
@@ -86,6 +117,9 @@ fn set(builder: EngineBuilder, key: cl_ulong, value: cl_ulong) -> Result<EngineB
         (CLFERRY_ROUTE, CLFERRY_ROUTE_MAPPED) => builder.route(Route::Mapped),
         (CLFERRY_ROUTE, CLFERRY_ROUTE_CUDA_PEER) => builder.route(Route::CudaPeer),
         (CLFERRY_ROUTE, CLFERRY_ROUTE_AMD_PEER) => builder.route(Route::AmdPeer),
+        (CLFERRY_COMPRESS, CLFERRY_COMPRESS_OFF) => builder.compression(Compression::Off),
+        (CLFERRY_COMPRESS, CLFERRY_COMPRESS_AUTO) => builder.compression(Compression::Auto),
+        (CLFERRY_COMPRESS, CLFERRY_COMPRESS_ALWAYS) => builder.compression(Compression::Always),
         (CLFERRY_PEER_ROUTES, 0 | 1) => builder.peer_routes(value == 1),
         _ => return Err(Error::Invalid(format!("option {key} with value {value} is unknown"))),
     })
@@ -112,7 +146,7 @@ unsafe extern "C" fn clferry_create_with(
         let (engine, enqueued, failure) = (builder.build()?, Mutex::default(), Arc::default());
         *made = Box::into_raw(Box::new(clferry_engine {
             engine,
-            pinned: Mutex::default(),
+            pinned: Arc::default(),
             enqueued,
             failure,
         }));
@@ -122,7 +156,8 @@ unsafe extern "C" fn clferry_create_with(
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn clferry_destroy(engine: *mut clferry_engine) {
-    if !engine.is_null() {
+    // A forked child has none of the engine's threads, and must leave its parent's work alone.
+    if !engine.is_null() && !process::is_forked() {
         guard(|| {
             unsafe { Box::from_raw(engine) }.finish();
             Ok(())
@@ -148,7 +183,7 @@ unsafe extern "C" fn clferry_forget_context(
         let engine = &unsafe { clferry_engine::at(engine) }?.engine;
         if context.is_null() {
             let code = cl3::error_codes::CL_INVALID_CONTEXT;
-            return Err(Error::BadHandle { code, problem: "the context is null" });
+            return Err(Error::bad_handle(code, "the context is null"));
         }
         engine.forget_context(context);
         Ok(())
@@ -163,7 +198,10 @@ unsafe extern "C" fn clferry_calibrate(
 ) -> cl_int {
     guard(|| unsafe {
         let engine = &clferry_engine::at(engine)?.engine;
-        let (from, to) = (engine.adopt_queue(src_queue)?, engine.adopt_queue(dst_queue)?);
+        let (from, to) = (
+            engine.adopt_queue(src_queue).about(SOURCE)?,
+            engine.adopt_queue(dst_queue).about(DESTINATION)?,
+        );
         engine.calibrate(from.device(), to.device()).map(drop)
     })
 }
@@ -179,10 +217,13 @@ unsafe extern "C" fn clferry_alloc(
     guard(|| unsafe {
         let (made, engine) = (result(mem, "mem")?, &clferry_engine::at(engine)?.engine);
         let queue = engine.adopt_queue(queue)?;
-        let peer = (!peer_queue.is_null()).then(|| engine.adopt_queue(peer_queue)).transpose()?;
+        let peer = (!peer_queue.is_null())
+            .then(|| engine.adopt_queue(peer_queue))
+            .transpose()
+            .about("peer_queue")?;
         if size == 0 {
             let code = cl3::error_codes::CL_INVALID_BUFFER_SIZE;
-            return Err(Error::BadHandle { code, problem: "OpenCL has no buffer of size 0" });
+            return Err(Error::bad_handle(code, "OpenCL has no buffer of size 0"));
         }
         let placement =
             peer.as_ref().map_or(Placement::Default, |peer| Placement::PinnedFor(peer.device()));

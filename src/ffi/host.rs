@@ -1,58 +1,43 @@
 //! Copies between host memory and an app's buffer.
 
 use std::ffi::c_void;
-use std::sync::Arc;
+use std::ptr;
 
-use super::boundary::{self, guard, result};
+use super::boundary::{guard, result};
 use super::engine::clferry_engine;
-use super::{cl_command_queue, cl_int, cl_mem};
-use crate::backend::span::Span;
-use crate::buffer::{Extent, HostBuffer};
-use crate::error::{Error, Result};
+use super::{boundary, cl_command_queue, cl_int, cl_mem};
+use crate::api::buffer::HostBuffer;
+use crate::base::error::{About, ENDS, Error, Result};
+use crate::base::sync::lock;
+use crate::core::moves::Move;
+use crate::driver::span::Span;
 use crate::interop::RawEnd;
-use crate::pool::Block;
-use crate::storage::{OnHost, Place, Root, Storage, View};
-use crate::sync::lock;
-use crate::units::add;
 
-impl clferry_engine {
-    /// `size` bytes of host memory, which are pinned if they lie in one of our allocations. Any
-    /// other lies in `memory`, which stands for the address space during one call.
-    pub unsafe fn host(
-        &self,
-        start: *const c_void,
-        size: usize,
-        memory: &Arc<Root>,
-    ) -> Result<Extent> {
-        let start = match (start.is_null(), size) {
-            (false, _) => start,
-            // As an empty `std::vector` gives.
-            (true, 0) => std::ptr::dangling(),
-            (true, _) => return Err(boundary::null("host pointer")),
-        };
-        let (address, pinned) = (start as usize, lock(&self.pinned));
-        add(address, size)?;
-        match pinned
-            .range(..=address)
-            .next_back()
-            .filter(|(first, own)| address - **first < own.len())
-        {
-            Some((first, own)) => Ok(own.slice(address - first..address - first + size)?.extent),
-            None => {
-                let block = unsafe { Block::over(Span::new(start.cast_mut().cast(), size), ()) };
-                let storage = Storage::within(
-                    Place::Host(OnHost { block, borrowed: true }),
-                    memory.clone(),
-                    address,
-                );
-                Ok(Extent {
-                    view: View::whole(storage.into(), size),
-                    len: size,
-                    engine: self.engine.clone(),
-                })
-            }
+/// Copies `size` bytes from the buffer to `host` or, if `to_device`, the other way.
+unsafe fn copy_host(
+    ferry: &clferry_engine,
+    end: RawEnd,
+    host: *mut c_void,
+    size: usize,
+    to_device: bool,
+) -> Result<()> {
+    let (queue, buffer) = unsafe { end.adopt(&ferry.engine, size, ENDS[usize::from(to_device)]) }?;
+    let host = match (host.is_null(), size) {
+        (false, _) => Ok(host),
+        // An empty `std::vector` gives this.
+        (true, 0) => Ok(ptr::dangling_mut()),
+        (true, _) => Err(boundary::null("host pointer")),
+    };
+    let found = host.and_then(|host| Ok((host, ferry.pinned.find(host.addr(), size)?)));
+    let (host, pinned) = found.about(ENDS[usize::from(!to_device)])?;
+    let (core, own) = (&ferry.engine.0, &buffer.extent.region);
+    ferry.after(&[queue], || match pinned {
+        Some(pinned) if to_device => {
+            core.copy_and_wait("upload", Move::linear(&pinned.region, own))
         }
-    }
+        Some(pinned) => core.copy_and_wait("download", Move::linear(own, &pinned.region)),
+        None => core.copy_host(own, unsafe { Span::new(host.cast(), size) }, to_device),
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -64,13 +49,8 @@ unsafe extern "C" fn clferry_write(
     dst_offset: usize,
     size: usize,
 ) -> cl_int {
-    guard(|| unsafe {
-        let ferry = clferry_engine::at(engine)?;
-        let (queue, dst) =
-            RawEnd { queue: dst_queue, mem: dst, offset: dst_offset }.adopt(&ferry.engine, size)?;
-        let src = ferry.host(src, size, &Root::new().into())?;
-        ferry.after([&queue], || ferry.engine.copy_whole("upload", &src, &dst.extent))
-    })
+    let dst = RawEnd { queue: dst_queue, mem: dst, offset: dst_offset };
+    guard(|| unsafe { copy_host(clferry_engine::at(engine)?, dst, src.cast_mut(), size, true) })
 }
 
 #[unsafe(no_mangle)]
@@ -82,13 +62,8 @@ unsafe extern "C" fn clferry_read(
     dst: *mut c_void,
     size: usize,
 ) -> cl_int {
-    guard(|| unsafe {
-        let ferry = clferry_engine::at(engine)?;
-        let (queue, src) =
-            RawEnd { queue: src_queue, mem: src, offset: src_offset }.adopt(&ferry.engine, size)?;
-        let dst = ferry.host(dst, size, &Root::new().into())?;
-        ferry.after([&queue], || ferry.engine.copy_whole("download", &src.extent, &dst))
-    })
+    let src = RawEnd { queue: src_queue, mem: src, offset: src_offset };
+    guard(|| unsafe { copy_host(clferry_engine::at(engine)?, src, dst, size, false) })
 }
 
 #[unsafe(no_mangle)]
@@ -101,9 +76,9 @@ unsafe extern "C" fn clferry_alloc_host(
     guard(|| unsafe {
         let (made, ferry) = (result(host, "host")?, clferry_engine::at(engine)?);
         let queue = ferry.engine.adopt_queue(queue)?;
-        let buffer = HostBuffer::for_an_app(queue.device(), size.max(1))?;
+        let buffer = HostBuffer::for_app(queue.device(), size.max(1))?;
         *made = buffer.start().cast();
-        lock(&ferry.pinned).insert(*made as usize, buffer);
+        lock(&ferry.pinned.0).insert(*made as usize, buffer);
         Ok(())
     })
 }
@@ -111,7 +86,7 @@ unsafe extern "C" fn clferry_alloc_host(
 #[unsafe(no_mangle)]
 unsafe extern "C" fn clferry_free_host(engine: *mut clferry_engine, host: *mut c_void) -> cl_int {
     guard(|| {
-        let freed = lock(&unsafe { clferry_engine::at(engine) }?.pinned).remove(&(host as usize));
+        let freed = lock(&unsafe { clferry_engine::at(engine) }?.pinned.0).remove(&(host as usize));
         match freed {
             None if !host.is_null() => {
                 Err(Error::Invalid("this pointer is not from clferry_alloc_host".into()))

@@ -1,108 +1,13 @@
-//! Rectangles, batches and broadcasts, whose ends are an app's buffers or host memory.
+//! Rectangles, images and batches, whose ends are an app's buffers or host memory.
 
-use std::collections::hash_map::Entry;
-use std::ffi::c_void;
-use std::sync::Arc;
-
-use rustc_hash::FxHashMap;
-
-use super::boundary::{self, array, guard};
-use super::engine::clferry_engine;
+use super::boundary::{guard, triple};
+use super::places::piece_list;
 use super::{cl_command_queue, cl_int, cl_mem};
-use crate::batch::Batch;
-use crate::buffer::{Buffer, Extent};
-use crate::collective::Group;
-use crate::error::{Error, Result};
-use crate::interop::Queue;
-use crate::plan::rect::Grid;
-use crate::storage::Root;
-use crate::units::add;
-
-#[repr(C)]
-pub struct clferry_place {
-    queue: cl_command_queue,
-    mem: cl_mem,
-    host: *mut c_void,
-    offset: usize,
-}
-
-#[repr(C)]
-pub struct clferry_rect {
-    place: clferry_place,
-    origin: [usize; 3],
-    row_pitch: usize,
-    slice_pitch: usize,
-}
-
-#[repr(C)]
-pub struct clferry_piece {
-    src: clferry_place,
-    dst: clferry_place,
-    size: usize,
-}
-
-impl clferry_place {
-    /// Of `size` bytes in host memory.
-    fn address(&self, size: usize) -> Result<*mut u8> {
-        add(add(self.host as usize, self.offset)?, size)?;
-        Ok(self.host.wrapping_byte_add(self.offset).cast())
-    }
-}
-
-/// Adopts each queue and buffer of a call once.
-pub struct Adopted<'a> {
-    ferry: &'a clferry_engine,
-    memory: Arc<Root>,
-    pub queues: FxHashMap<cl_command_queue, Queue>,
-    buffers: FxHashMap<(cl_command_queue, cl_mem), Buffer<u8>>,
-}
-
-impl<'a> Adopted<'a> {
-    pub fn new(ferry: &'a clferry_engine) -> Self {
-        Self {
-            ferry,
-            memory: Root::new().into(),
-            queues: FxHashMap::default(),
-            buffers: FxHashMap::default(),
-        }
-    }
-
-    unsafe fn queue(&mut self, queue: cl_command_queue) -> Result<&Queue> {
-        Ok(match self.queues.entry(queue) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => {
-                new.insert(unsafe { self.ferry.engine.wrap_queue(queue, false) }?)
-            }
-        })
-    }
-
-    /// The whole buffer, or `None` for host memory.
-    unsafe fn buffer(&mut self, place: &clferry_place) -> Result<Option<Buffer<u8>>> {
-        let &clferry_place { queue, mem, host, .. } = place;
-        if !host.is_null() {
-            if !mem.is_null() {
-                return Err(Error::Invalid("a place has both a buffer and a host pointer".into()));
-            }
-            if !queue.is_null() {
-                unsafe { self.queue(queue) }?;
-            }
-            return Ok(None);
-        }
-        if !self.buffers.contains_key(&(queue, mem)) {
-            let buffer = unsafe { self.queue(queue)?.device().adopt_buffer(mem) }?;
-            self.buffers.insert((queue, mem), buffer);
-        }
-        Ok(Some(self.buffers[&(queue, mem)].clone()))
-    }
-
-    /// `size` bytes from the place on.
-    pub unsafe fn extent(&mut self, place: &clferry_place, size: usize) -> Result<Extent> {
-        match unsafe { self.buffer(place) }? {
-            Some(buffer) => Ok(buffer.slice(place.offset..add(place.offset, size)?)?.extent),
-            None => unsafe { self.ferry.host(place.address(size)?.cast(), size, &self.memory) },
-        }
-    }
-}
+use crate::api::image::{self, ImageEnd};
+use crate::base::error::{About, DESTINATION, Error, SOURCE};
+use crate::core::moves::{Moves, Operation};
+use crate::ffi::engine::clferry_engine;
+use crate::ffi::places::{Places, clferry_piece, clferry_rect};
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn clferry_copy_rect(
@@ -113,24 +18,9 @@ unsafe extern "C" fn clferry_copy_rect(
 ) -> cl_int {
     guard(|| unsafe {
         let ferry = clferry_engine::at(engine)?;
-        let size = *region.cast::<[usize; 3]>().as_ref().ok_or_else(|| boundary::null("region"))?;
-        let mut adopted = Adopted::new(ferry);
-        let [src, dst] = [src, dst].map(|end| {
-            let end = end.as_ref().ok_or_else(|| boundary::null("src or dst"))?;
-            let row_pitch = if end.row_pitch == 0 { size[0] } else { end.row_pitch };
-            let grid = if end.slice_pitch == 0 {
-                Grid::rows(row_pitch)
-            } else {
-                Grid::slices(row_pitch, end.slice_pitch)
-            }
-            .at(end.origin);
-            let spanned = grid.locate(size, 1, usize::MAX)?.map_or(0, |rect| rect.hull().end);
-            Ok::<_, Error>((adopted.extent(&end.place, spanned)?, grid))
-        });
-        let (src, dst) = (src?, dst?);
-        ferry.after(adopted.queues.values(), || {
-            ferry.engine.copy_extents([(&src.0, src.1), (&dst.0, dst.1)], size, 1)
-        })
+        let mut places = Places::new(ferry);
+        let plan = ferry.prepare_copy(places.rect_move([src, dst], region)?)?;
+        ferry.run(&places.queues, plan)
     })
 }
 
@@ -141,42 +31,55 @@ unsafe extern "C" fn clferry_copy_batch(
     count: usize,
 ) -> cl_int {
     guard(|| unsafe {
-        let ferry = clferry_engine::at(engine)?;
-        if count > Batch::MOST_PIECES {
-            return Err(Error::Limit { what: "pieces", count, limit: Batch::MOST_PIECES });
+        let (ferry, pieces) = (clferry_engine::at(engine)?, piece_list(pieces, count)?);
+        let (mut moves, mut places) = (Moves::new(Operation::Batch), Places::new(ferry));
+        places.add_pieces(&mut moves, pieces)?;
+        if let Some(index) =
+            pieces.iter().position(|piece| piece.src.mem.is_null() && piece.dst.mem.is_null())
+        {
+            return Err(Error::Invalid(format!("piece {index}: both ends are host memory")));
         }
-        let (mut batch, mut adopted) = (ferry.engine.batch(), Adopted::new(ferry));
-        for clferry_piece { src, dst, size } in array(pieces, count, "pieces")? {
-            match (adopted.buffer(src)?, adopted.buffer(dst)?) {
-                (Some(x), Some(y)) => {
-                    batch.copy(&x, src.offset..add(src.offset, *size)?, &y, dst.offset)
-                }
-                (None, Some(y)) => batch.upload_raw(src.address(*size)?, *size, &y, dst.offset),
-                (Some(x), None) => batch.download_raw(&x, src.offset, dst.address(*size)?, *size),
-                (None, None) => Err(Error::Invalid("a piece has host memory at both ends".into())),
-            }?;
-        }
-        let batch = batch.prepare()?;
-        ferry.after(adopted.queues.values(), || batch.start())
+        ferry.run(&places.queues, ferry.engine.0.prepare(&moves)?)
     })
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_broadcast(
+unsafe extern "C" fn clferry_copy_image(
     engine: *mut clferry_engine,
-    src: *const clferry_place,
-    dsts: *const clferry_place,
-    count: usize,
-    size: usize,
+    src_queue: cl_command_queue,
+    src: cl_mem,
+    src_origin: *const usize,
+    dst_queue: cl_command_queue,
+    dst: cl_mem,
+    dst_origin: *const usize,
+    region: *const usize,
 ) -> cl_int {
     guard(|| unsafe {
         let ferry = clferry_engine::at(engine)?;
-        let mut adopted = Adopted::new(ferry);
-        let src = adopted.extent(src.as_ref().ok_or_else(|| boundary::null("src"))?, size)?;
-        let dsts = array(dsts, count, "dsts")?.iter().map(|dst| adopted.extent(dst, size));
-        let dsts: Vec<_> = dsts.collect::<Result<_>>()?;
-        let devices: Vec<_> = adopted.queues.values().map(|queue| queue.device().clone()).collect();
-        let (group, dsts) = (Group::new(&ferry.engine, &devices), dsts.iter().collect::<Vec<_>>());
-        ferry.after(adopted.queues.values(), || group.broadcast_extents(&src, &dsts))
+        let mut places = Places::new(ferry);
+        let mut image = |queue, mem, origin| {
+            let object = places.memory_object(queue, mem)?.clone();
+            image::require_image(&object).map(|()| (object, origin))
+        };
+        let src = image(src_queue, src, triple(src_origin, "src_origin")?).about(SOURCE)?;
+        let dst = image(dst_queue, dst, triple(dst_origin, "dst_origin")?).about(DESTINATION)?;
+        let ends = [&src, &dst].map(|(image, origin)| ImageEnd::in_image(image, *origin));
+        let one = ImageEnd::move_between(&ferry.engine.0, ends, triple(region, "region")?)?;
+        ferry.run(&places.queues, ferry.prepare_copy(one)?)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn clferry_copy_image_rect(
+    engine: *mut clferry_engine,
+    src: *const clferry_rect,
+    dst: *const clferry_rect,
+    region: *const usize,
+) -> cl_int {
+    guard(|| unsafe {
+        let ferry = clferry_engine::at(engine)?;
+        let mut places = Places::new(ferry);
+        let plan = ferry.prepare_copy(places.image_move([src, dst], region)?)?;
+        ferry.run(&places.queues, plan)
     })
 }

@@ -1,90 +1,33 @@
 //! Takes a reference to an app's handles, and wraps them as our own types.
 
-use std::collections::VecDeque;
 use std::ffi::c_void;
-use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use bytemuck::Pod;
-use cl3::error_codes::{CL_INVALID_COMMAND_QUEUE, CL_INVALID_CONTEXT, CL_INVALID_MEM_OBJECT};
+use cl3::error_codes::{CL_INVALID_CONTEXT, CL_INVALID_MEM_OBJECT};
 
-use crate::backend::opencl::{self, Context, Mem};
-use crate::backend::span::Span;
-use crate::buffer::Buffer;
-use crate::device::Device;
-use crate::engine::Engine;
-use crate::error::{Error, Result};
-
-use crate::storage::{OnDevice, Place, Storage, View, registry};
-use crate::sync::lock;
-use crate::units::bytes_of;
-
-/// Each keeps an app's context alive, with its device memory, so there are few.
-const MOST_IDLE_CONTEXTS: usize = 8;
-
-/// The app's contexts that were used last, kept so that the next call finds our queues there.
-#[derive(Default)]
-pub struct IdleContexts(Mutex<VecDeque<Arc<Context>>>);
-
-impl IdleContexts {
-    fn touch(&self, context: &Arc<Context>) {
-        let mut idle = lock(&self.0);
-        idle.retain(|known| known.id != context.id);
-        idle.push_front(context.clone());
-        // One of the app's contexts has an entry for each device used in it.
-        let is_first = |&at: &usize| idle.range(..at).all(|newer| newer.raw() != idle[at].raw());
-        let oldest =
-            (0..idle.len()).filter(is_first).nth(MOST_IDLE_CONTEXTS).map(|at| idle[at].raw());
-        drop(idle);
-        oldest.into_iter().for_each(|context| self.forget(context));
-    }
-
-    fn forget(&self, context: *mut c_void) {
-        let mut idle = lock(&self.0);
-        let (forgotten, kept): (VecDeque<_>, _) =
-            idle.drain(..).partition(|known| known.raw() == context);
-        *idle = kept;
-        drop(idle);
-        drop(forgotten);
-    }
-}
-
-/// An app's command queue, from [`Engine::adopt_queue`].
-pub struct Queue {
-    pub(crate) queue: opencl::Queue,
-    device: Device,
-}
-
-impl Queue {
-    /// The queue's context and device.
-    pub fn device(&self) -> &Device {
-        &self.device
-    }
-
-    /// Blocks until all work that the app has put in the queue so far has ended.
-    pub fn finish(&self) -> Result<()> {
-        let finished = match self.device.info().quirks.finish_waits {
-            true => self.queue.finish(),
-            false => self.queue.marker().and_then(|marker| marker.wait()),
-        };
-        finished.map_err(|error| error.during("waiting for the app's queue"))
-    }
-}
-
-impl fmt::Debug for Queue {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Queue").field("device", &self.device).finish()
-    }
-}
-
-pub(super) fn refused(code: i32, problem: &'static str) -> Error {
-    Error::BadHandle { code, problem }
-}
+use crate::api::buffer::Buffer;
+use crate::api::buffer::extent::Extent;
+use crate::api::device::Device;
+use crate::api::engine::Engine;
+use crate::api::image::{Image, refuse_image};
+use crate::base::error::{Error, Result};
+use crate::base::process;
+use crate::base::units::bytes_of;
+use crate::driver::opencl;
+use crate::driver::opencl::{Context, Mem};
+use crate::driver::span::Span;
+#[cfg(doc)]
+use crate::interop::Queue;
+use crate::memory::region::Region;
+use crate::memory::registry;
+use crate::memory::storage::{OnDevice, Place, Storage};
 
 impl Engine {
     /// One device of an app's `cl_context`, which may hold several.
     ///
-    /// The context is retained. The engine keeps the last eight for a while after their last use;
+    /// The context is retained. The engine keeps the eight that it used last, and more if the app
+    /// comes back to older ones;
     /// [`forget_context`](Self::forget_context) lets one go sooner.
     ///
     /// # Errors
@@ -93,54 +36,18 @@ impl Engine {
     /// # Safety
     /// `context` and `device` are each null, or a live handle of that type.
     pub unsafe fn adopt_device(&self, context: *mut c_void, device: *mut c_void) -> Result<Device> {
+        process::refuse_if_forked()?;
         // SAFETY: the caller's promise.
         let adopted =
-            self.context_for(context, device, || unsafe { Context::adopt(context, device) })?;
-        self.0.idle_contexts.touch(&adopted);
-        Ok(Device { context: adopted, engine: self.clone() })
-    }
-
-    /// An app's `cl_command_queue`, in order or not. It is retained.
-    ///
-    /// ```
-    /// # let engine = clferry::Engine::new()?;
-    /// # let device = engine.open("0")?;
-    /// # let queue = |on: &clferry::Device| unsafe { cl_sys::clCreateCommandQueue(on.raw_context(), on.raw_device(), 0, &mut 0) };
-    /// # let raw_queue = queue(&device);
-    /// // SAFETY: the queue is live.
-    /// let queue = unsafe { engine.adopt_queue(raw_queue) }?;
-    /// queue.finish()?;
-    /// let x = queue.device().upload(&[1u8])?; // in the app's context
-    /// engine.forget_context(queue.device().raw_context());
-    /// assert_eq!(x.to_vec()?, [1]);
-    /// # Ok::<(), clferry::Error>(())
-    /// ```
-    ///
-    /// # Safety
-    /// `queue` is null or a live queue.
-    pub unsafe fn adopt_queue(&self, queue: *mut c_void) -> Result<Queue> {
-        // SAFETY: the caller's promise.
-        unsafe { self.wrap_queue(queue, true) }
-    }
-
-    /// A blocking call does not `retain`, since each release of a queue costs a flush.
-    ///
-    /// # Safety
-    /// `queue` is null or a live queue, and without `retain` outlives the result.
-    pub(crate) unsafe fn wrap_queue(&self, queue: *mut c_void, retain: bool) -> Result<Queue> {
-        // SAFETY: the caller's promise; a live queue keeps its context and device alive.
-        unsafe {
-            let (context, device) = opencl::Queue::owners(queue)
-                .map_err(|_| refused(CL_INVALID_COMMAND_QUEUE, "a command queue is not valid"))?;
-            let device = self.adopt_device(context, device)?;
-            Ok(Queue { queue: opencl::Queue::adopt(queue, device.info(), retain)?, device })
-        }
+            self.0.context_for(context, device, || unsafe { Context::adopt(context, device) })?;
+        self.0.recent_contexts.touch(&adopted);
+        Ok(Device { context: adopted, app_queue: None, core: self.0.clone() })
     }
 
     /// Lets go of what the engine keeps of an app's context. Devices, buffers and transfers that
     /// still use it keep it until they end. It can be adopted again later.
     pub fn forget_context(&self, context: *mut c_void) {
-        self.0.idle_contexts.forget(context);
+        self.0.recent_contexts.forget(context);
         registry::free_orphans();
     }
 }
@@ -173,24 +80,75 @@ impl Device {
     ///   no new ones begin until that has ended. [`Engine::copy_raw`] sees to both.
     pub unsafe fn adopt_buffer<T: Pod>(&self, mem: *mut c_void) -> Result<Buffer<T>> {
         // SAFETY: the caller's promise.
-        let (mem, origin) = unsafe { Mem::adopt(mem, self.info()) }
-            .map_err(|_| refused(CL_INVALID_MEM_OBJECT, "a memory object is not a valid buffer"))?;
+        unsafe { self.wrap_buffer(mem, None) }
+    }
+
+    /// An app's image, of any type and format. It is retained, and may have any access flags.
+    ///
+    /// # Errors
+    /// [`Error::BadHandle`] for null, a buffer, or an image of another context.
+    ///
+    /// # Safety
+    /// As for [`Self::adopt_buffer`].
+    pub unsafe fn adopt_image(&self, mem: *mut c_void) -> Result<Image> {
+        // SAFETY: the caller's promise.
+        let region = unsafe { self.wrap_object(mem, None) }?;
+        Image::new(Extent::of_bytes(&self.core, region))
+    }
+
+    /// `app_queue` is where the app may run kernels on other bytes of the buffer during a transfer.
+    ///
+    /// # Safety
+    /// As for [`Self::adopt_buffer`], apart from such kernels.
+    pub(super) unsafe fn wrap_buffer<T: Pod>(
+        &self,
+        mem: *mut c_void,
+        app_queue: Option<Arc<opencl::Queue>>,
+    ) -> Result<Buffer<T>> {
+        // SAFETY: the caller's promise.
+        let whole = unsafe { self.wrap_object(mem, app_queue) }?;
+        refuse_image(&whole)?;
+        let len = whole.len / size_of::<T>().max(1);
+        Ok(Buffer::new(self, Region { len: len * size_of::<T>(), ..whole }, len))
+    }
+
+    /// All the bytes of a buffer or an image.
+    ///
+    /// # Safety
+    /// As for [`Self::wrap_buffer`].
+    pub(crate) unsafe fn wrap_object(
+        &self,
+        mem: *mut c_void,
+        app_queue: Option<Arc<opencl::Queue>>,
+    ) -> Result<Region> {
+        process::refuse_if_forked()?;
+        // SAFETY: the caller's promise.
+        let (mem, origin) = unsafe { Mem::adopt(mem, self.info()) }.map_err(|_| {
+            Error::bad_handle(
+                CL_INVALID_MEM_OBJECT,
+                "a memory object is not a valid buffer or image",
+            )
+        })?;
         if origin.context != self.raw_context() {
-            return Err(refused(
+            return Err(Error::bad_handle(
                 CL_INVALID_CONTEXT,
                 "a buffer is not of its queue's or device's context",
             ));
         }
-        let (len, handle) = (mem.len() / size_of::<T>().max(1), origin.root as usize);
+        let (len, handle) = (mem.len(), origin.allocation as usize);
         let own = registry::own(handle);
-        let (root, backing) = match own.as_ref().map(|own| (own, own.on_device())) {
-            Some((own, Some(device))) => (own.root.clone(), device.backing.clone()),
-            _ => (registry::app_root(handle), registry::given(handle)),
+        let (allocation, backing) = match own.as_ref().map(|own| (own, own.on_device())) {
+            Some((own, Some(device))) => (own.allocation.clone(), device.backing.clone()),
+            _ => (registry::app_allocation(handle), registry::exported(handle)),
         };
-        let place =
-            Place::Device(OnDevice { mem, context: self.context.clone(), backing, _whole: own });
-        let storage = Arc::new(Storage::within(place, root, origin.offset));
-        Ok(Buffer::new(self, View::whole(storage, len * size_of::<T>()), len))
+        let place = Place::Device(OnDevice {
+            mem,
+            context: self.context.clone(),
+            app_queue,
+            backing,
+            _original: own,
+        });
+        Ok(Region::whole(Storage::within(place, allocation, origin.offset).into(), len))
     }
 
     /// The first `len` elements of an app's coarse-grained SVM allocation. Only the device touches
@@ -215,15 +173,31 @@ impl Device {
     /// - It is not freed until the buffer, its slices and its transfers have gone.
     /// - The app neither has it mapped nor runs commands on it while a transfer does.
     pub unsafe fn adopt_svm<T: Pod>(&self, start: *mut T, len: usize) -> Result<Buffer<T>> {
+        // SAFETY: the caller's promise.
+        unsafe { self.wrap_svm(start, len, None) }
+    }
+
+    /// # Safety
+    /// As for [`Self::adopt_svm`], apart from kernels on other bytes in `app_queue`.
+    pub(crate) unsafe fn wrap_svm<T: Pod>(
+        &self,
+        start: *mut T,
+        len: usize,
+        app_queue: Option<Arc<opencl::Queue>>,
+    ) -> Result<Buffer<T>> {
         let bytes = bytes_of::<T>(len)?;
         if start.is_null() {
-            return Err(refused(CL_INVALID_MEM_OBJECT, "an SVM pointer is null"));
+            return Err(Error::bad_handle(CL_INVALID_MEM_OBJECT, "an SVM pointer is null"));
         }
         // SAFETY: the caller keeps the allocation. OpenCL defines a `USE_HOST_PTR` buffer over an
         // SVM pointer to be that same storage.
         let mem = unsafe { Mem::over_host(&self.context, Span::new(start.cast(), bytes)) }?;
-        let place = Place::Device(OnDevice::new(mem.never_mapped(), &self.context, None));
-        let storage = Arc::new(Storage::within(place, registry::pointer_root(start as usize), 0));
-        Ok(Buffer::new(self, View::whole(storage, bytes), len))
+        let place = Place::Device(OnDevice {
+            app_queue,
+            ..OnDevice::new(mem.never_mapped(), &self.context, None)
+        });
+        let storage =
+            Arc::new(Storage::within(place, registry::pointer_allocation(start as usize), 0));
+        Ok(Buffer::new(self, Region::whole(storage, bytes), len))
     }
 }

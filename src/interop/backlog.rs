@@ -7,10 +7,10 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::Queue;
-use crate::sync::lock;
+use crate::base::sync::lock;
 
-/// A queue that has not moved for this long may be waiting for its caller, who is then let through.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// A queue that makes no progress for this long may be waiting for the caller, so the limit is lifted.
+const TIMEOUT: Duration = Duration::from_secs(1);
 
 struct Backlog {
     fences: usize,
@@ -21,20 +21,20 @@ struct Backlog {
 static BACKLOGS: LazyLock<Mutex<FxHashMap<usize, Backlog>>> = LazyLock::new(Mutex::default);
 static MOVED: Condvar = Condvar::new();
 
-/// One fence's room in its queues.
-pub struct Room(SmallVec<[usize; 2]>);
+/// Counts one fence against the limit of each of its queues, until it drops.
+pub struct Permit(SmallVec<[usize; 2]>);
 
-impl Room {
+impl Permit {
     /// Waits until each queue has room, or has stopped moving.
     pub fn wait_for(queues: &[Queue]) -> Self {
         let limited = queues.iter().filter_map(|queue| {
-            Some((queue.queue.raw() as usize, queue.device().info().quirks.most_fences?))
+            Some((queue.queue.raw() as usize, queue.device().info().quirks.max_barriers?))
         });
         let mut backlogs = lock(&BACKLOGS);
         loop {
-            let time_left = |(queue, most)| {
-                let full = backlogs.get(&queue).filter(|backlog| backlog.fences >= most)?;
-                PATIENCE.checked_sub(full.moved.elapsed())
+            let time_left = |(queue, max)| {
+                let full = backlogs.get(&queue).filter(|backlog| backlog.fences >= max)?;
+                TIMEOUT.checked_sub(full.moved.elapsed())
             };
             let Some(time) = limited.clone().find_map(time_left) else { break };
             backlogs = MOVED.wait_timeout(backlogs, time).unwrap_or_else(PoisonError::into_inner).0;
@@ -48,7 +48,7 @@ impl Room {
     }
 }
 
-impl Drop for Room {
+impl Drop for Permit {
     fn drop(&mut self) {
         let mut backlogs = lock(&BACKLOGS);
         for queue in &self.0 {

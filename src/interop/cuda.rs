@@ -8,15 +8,19 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 
-use crate::backend::cuda::{self, PointerKind};
-use crate::backend::opencl::Reach;
-use crate::backend::span::Span;
-use crate::buffer::{Endpoint, Extent, Sealed};
-use crate::engine::Engine;
-use crate::error::{Error, Result};
-use crate::pool::Block;
-use crate::storage::{OnHost, Place, Storage, View, registry};
-use crate::units::{add, bytes_of};
+use crate::api::buffer::extent::Extent;
+use crate::api::buffer::{Endpoint, Sealed};
+use crate::api::engine::Engine;
+use crate::base::error::{About, Error, Result};
+use crate::base::units::{add, bytes_of};
+use crate::driver::cuda;
+use crate::driver::cuda::PointerKind;
+use crate::driver::opencl::PinScope;
+use crate::driver::span::Span;
+use crate::memory::pool::block::Block;
+use crate::memory::region::Region;
+use crate::memory::registry;
+use crate::memory::storage::{OnHost, Place, Storage};
 
 /// Elements of `T` at an app's CUDA pointer, from [`Engine::adopt_cuda`].
 #[derive(Clone)]
@@ -66,41 +70,43 @@ impl Engine {
         }
         // SAFETY: the caller's promise.
         let found = unsafe { cuda::describe(address, stream) }?;
-        // Memory that CUDA did not allocate lies in one root: the address space.
+        // Memory that CUDA did not allocate counts as one allocation, the address space.
         let (first, room) = found.allocation.unwrap_or((0, usize::MAX));
         let (bytes, start) = (bytes_of::<T>(len)?, address.saturating_sub(first) as usize);
         let end = add(start, bytes)?;
         if end > room {
-            return Err(Error::OutOfBounds { start, end, len: room });
+            return Err(Error::out_of_bounds(start..end, room).in_bytes());
         }
         // The engine keeps a primary context, so that the next adoption finds our streams in it.
-        if let Some(context) = found.context.as_ref().filter(|context| !context.is_an_apps()) {
-            self.0.scheduler.means.cuda.on(context.gpu)?;
+        if let Some(context) = found.context.as_ref().filter(|context| !context.is_app_owned()) {
+            self.0.scheduler.resources.cuda.on(context.gpu)?;
         }
         // SAFETY: the caller keeps the memory, and CUDA has said what it is.
         let place = unsafe {
             match (found.kind, found.context) {
                 (PointerKind::Device | PointerKind::Managed, Some(context)) => {
+                    let managed = found.kind == PointerKind::Managed;
                     Place::Cuda(cuda::Memory::borrow(
                         context,
                         address,
                         bytes,
-                        found.kind == PointerKind::Managed,
+                        managed,
+                        found.pooled,
                     ))
                 }
                 (kind, _) => {
                     let block = Block::over(Span::new(address as *mut u8, bytes), ());
-                    block.note(Reach::Cuda, kind == PointerKind::Pinned, None);
+                    block.note(PinScope::Cuda, kind == PointerKind::Pinned, None);
                     Place::Host(OnHost { block, borrowed: true })
                 }
             }
         };
         let storage = Storage {
             streams: found.streams,
-            ..Storage::within(place, registry::pointer_root(first as usize), start)
+            ..Storage::within(place, registry::pointer_allocation(first as usize), start)
         };
         let extent =
-            Extent { view: View::whole(Arc::new(storage), bytes), len, engine: self.clone() };
+            Extent { region: Region::whole(Arc::new(storage), bytes), len, core: self.0.clone() };
         Ok(CudaBuffer { extent, kind: found.kind, element: PhantomData })
     }
 }
@@ -133,6 +139,7 @@ impl<T> Sealed for CudaBuffer<T> {
     }
 }
 
+impl<T> crate::api::buffer::Holds<T> for CudaBuffer<T> {}
 impl<T> Endpoint<T> for CudaBuffer<T> {}
 
 impl<T> fmt::Debug for CudaBuffer<T> {

@@ -1,112 +1,89 @@
-//! Makes a transfer act as if it stood in an app's queues, without blocking the caller.
+//! Makes a transfer act like a command in an app's queues, without blocking the caller.
 //!
 //! A marker in each queue tells us when the app's earlier work has ended, and a barrier on a user
 //! event holds its later work until the transfer has.
 
-use std::future::poll_fn;
-use std::sync::Mutex;
-use std::task::Poll;
-use std::time::Instant;
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::{Duration, Instant};
 
-use super::Queue;
-use super::backlog::Room;
-use crate::backend::opencl::{Event, Latch};
-use crate::engine::{Engine, Planned};
-use crate::error::{Error, Result};
-use crate::exit::{HoldingQueues, Stage};
-use crate::route::Task;
-use crate::schedule::{Class, Spec};
-use crate::storage::{Access, registry};
-use crate::sync::lock;
-use crate::transfer::Transfer;
+use crate::base::error::{Error, Result};
+use crate::base::exit::{BarrierPermit, Stage};
+use crate::base::sync::lock;
+use crate::core::Core;
+use crate::core::gate::Gate;
+use crate::driver::opencl::{Event, UserEvent};
+use crate::interop::Queue;
+use crate::interop::backlog::Permit;
+use crate::memory::access::Access;
+use crate::memory::registry;
+use crate::schedule::transfer::Transfer;
 
-/// Everything that is kept until the barriers open. Fields drop in order: the latches first.
-struct Fence {
-    latches: Vec<Latch>,
-    _room: Room,
-    awaited: Vec<Event>,
+/// What is kept until the transfer has ended. Fields drop in order, so the barriers open first.
+struct Barriers {
+    user_events: Vec<UserEvent>,
+    _permit: Permit,
     queues: Vec<Queue>,
-    copy: Planned,
-    engine: Engine,
-    _leave: HoldingQueues,
+    _exit_permit: BarrierPermit,
 }
 
 /// Returns the transfer, and the event of the barrier in the last of `queues`. `on_failure` runs
 /// before the barriers open.
 pub fn enqueue(
-    engine: &Engine,
-    leave: HoldingQueues,
-    copy: Planned,
+    core: &Arc<Core>,
+    exit_permit: BarrierPermit,
+    mut gate: Gate,
     mut queues: Vec<Queue>,
-    awaited: Vec<Event>,
     on_failure: impl FnOnce(&Error) + Send + 'static,
-) -> Result<(Transfer, Option<Event>)> {
+) -> Result<(Transfer, Event)> {
     // Two threads that interleaved their markers and barriers could each wait behind the other's.
     static FENCING: Mutex<()> = Mutex::new(());
-
     queues.dedup_by_key(|queue| queue.queue.raw());
-    // Fences in one queue cannot end out of turn, so only the first of each needs polling.
-    let turn = |queue: &Queue| Access::whole(registry::app_root(queue.queue.raw() as usize));
-    let (route, bytes, accesses) =
-        (copy.method.route, copy.src.len, queues.iter().map(turn).collect());
-    let spec = Spec { operation: "copy", route, bytes, class: Class::Fence, accesses };
-    let _room = Room::wait_for(&queues);
-    let mut fence = Fence {
-        latches: Vec::new(),
-        _room,
-        awaited,
-        queues,
-        copy,
-        engine: engine.clone(),
-        _leave: leave,
-    };
-
+    // The fences of one queue end in order, so they are ordered here too and only the first is polled.
+    let spec = gate.spec(queues.iter().map(place_in_queue).collect());
+    let _permit = Permit::wait_for(&queues);
+    let mut barriers =
+        Barriers { user_events: Vec::new(), _permit, queues, _exit_permit: exit_permit };
     let _fencing = lock(&FENCING);
-    for queue in &fence.queues {
-        fence.awaited.push(queue.queue.marker()?);
+    if let Gate::Closed(awaited, _) = &mut gate {
+        for queue in &barriers.queues {
+            awaited.push(queue.queue.marker()?);
+        }
     }
     let mut last = None;
-    for queue in &fence.queues {
-        let latch = Latch::new(&queue.device().context)?;
-        last = Some(queue.queue.barrier(&latch)?);
-        fence.latches.push(latch);
+    for queue in &barriers.queues {
+        let user_event = UserEvent::new(&queue.device().context)?;
+        last = Some(queue.queue.barrier(&user_event)?);
+        barriers.user_events.push(user_event);
     }
-    let transfer = engine.submit(spec, |task| async move {
-        let outcome = fence.pass(&task).await.inspect_err(on_failure);
-        drop(fence);
+    let (scheduler, core) = (&core.scheduler, core.clone());
+    let transfer = scheduler.submit(spec, |task| async move {
+        let outcome = gate
+            .pass(&core, &task, || Stage::Cancelling.is_reached())
+            .await
+            .inspect_err(on_failure);
+        drop(barriers);
         outcome
     })?;
-    Ok((transfer, last))
+    Ok((transfer, last.expect("there is a queue")))
 }
 
-impl Fence {
-    async fn pass(&self, task: &Task) -> Result<()> {
-        let go_on = || {
-            if Stage::Impatient.is_reached() {
-                task.stop();
-            }
-            task.go_on()
-        };
-        for event in &self.awaited {
-            task.until(|| Ok(go_on().and_then(|()| event.is_complete())?.then_some(()))).await?;
+/// If the queues and the `awaited` events have nothing left to do, this gives a marker of the last
+/// queue that has completed. It takes at most a tenth of a millisecond to find out.
+pub fn marker_if_idle(core: &Core, queues: &[Queue], awaited: &[Event]) -> Option<Event> {
+    const MARKER_TIME: Duration = Duration::from_micros(100);
+    queues.iter().all(|queue| core.scheduler.is_clear(&place_in_queue(queue))).then_some(())?;
+    let mut markers: Vec<_> =
+        queues.iter().map(|queue| queue.queue.marker()).collect::<Result<_>>().ok()?;
+    let began = Instant::now();
+    for event in awaited.iter().chain(&markers) {
+        while !event.is_complete().ok()? {
+            (began.elapsed() < MARKER_TIME).then(thread::yield_now)?;
         }
-        // Only now does the copy join the order: earlier, it could hold up the very transfer
-        // that the app's work is waiting for.
-        let submitted = Instant::now();
-        let copy = self.engine.submit_copy(self.copy.clone())?;
-        poll_fn(|_| {
-            if go_on().is_err() {
-                copy.cancel();
-            }
-            let outcome = copy.glance();
-            task.arrived(copy.bytes_done() - task.bytes());
-            outcome.map_or(Poll::Pending, |outcome| {
-                Poll::Ready(outcome.map(|report| {
-                    task.takes(report.route, self.copy.method.route);
-                    task.late_start.get_or_init(|| submitted + report.queued);
-                }))
-            })
-        })
-        .await
     }
+    markers.pop()
+}
+
+fn place_in_queue(queue: &Queue) -> Access {
+    Access::whole(&registry::app_allocation(queue.queue.raw().addr()))
 }

@@ -5,11 +5,14 @@ mod adopt;
 mod backlog;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod exported;
 mod fence;
-mod given;
+#[cfg(feature = "opencl3")]
+mod opencl3;
+mod queue;
 mod raw;
 
-pub use self::adopt::{IdleContexts, Queue};
 #[cfg(feature = "cuda")]
 pub use self::cuda::CudaBuffer;
+pub use self::queue::Queue;
 pub use self::raw::{Enqueued, RawEnd};

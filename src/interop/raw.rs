@@ -1,19 +1,27 @@
 //! One call that replaces an app's read followed by a write.
 
 use std::ffi::c_void;
+use std::time::Duration;
 
 use cl3::error_codes::CL_INVALID_EVENT_WAIT_LIST;
 
-use super::adopt::refused;
 use super::{Queue, fence};
-use crate::backend::opencl::Event;
-use crate::buffer::Buffer;
-use crate::engine::{Engine, Planned};
-use crate::error::{Error, Result};
-use crate::exit::HoldingQueues;
+use crate::api::buffer::Buffer;
+use crate::api::engine::Engine;
+use crate::base::error::{About, DESTINATION, Error, Result, SOURCE};
+use crate::base::exit::BarrierPermit;
+use crate::base::units::{MIB, add};
+use crate::core::gate::Gate;
+use crate::core::moves::Move;
+use crate::core::plan::Plan;
+use crate::driver::opencl::Event;
 use crate::schedule::Report;
-use crate::transfer::Transfer;
-use crate::units::add;
+use crate::schedule::transfer::Transfer;
+
+/// Holding a queue with a barrier and opening it again takes about 0.6 ms. So an enqueued copy up to
+/// this length is made at once if its queues are idle, and the caller waits at most this long for it.
+const SHORT_COPY: usize = MIB;
+const SHORT_WAIT: Duration = Duration::from_micros(500);
 
 /// One end of a copy, in an app's own handles.
 #[derive(Debug, Clone, Copy)]
@@ -46,13 +54,19 @@ impl Enqueued {
 impl RawEnd {
     /// # Safety
     /// As for [`Engine::copy_raw`]. The queue is only borrowed, for the length of that call.
-    pub(crate) unsafe fn adopt(self, engine: &Engine, size: usize) -> Result<(Queue, Buffer<u8>)> {
+    pub(crate) unsafe fn adopt(
+        self,
+        engine: &Engine,
+        size: usize,
+        end: &str,
+    ) -> Result<(Queue, Buffer<u8>)> {
         // SAFETY: the caller's promise.
-        unsafe {
-            let queue = engine.wrap_queue(self.queue, false)?;
+        let adopt = || unsafe {
+            let queue = Queue::wrap(engine, self.queue, false)?;
             let buffer = queue.device().adopt_buffer(self.mem)?;
             Ok((queue, buffer.slice(self.offset..add(self.offset, size)?)?))
-        }
+        };
+        adopt().about(end).in_bytes()
     }
 }
 
@@ -85,13 +99,17 @@ impl Engine {
     /// - Work in the app's other queues leaves both ranges alone meanwhile.
     pub unsafe fn copy_raw(&self, src: RawEnd, dst: RawEnd, size: usize) -> Result<Report> {
         // SAFETY: the caller's promise.
-        let (copy, queues) = unsafe { self.plan_raw(src, dst, size) }?;
+        let (plan, queues) = unsafe { self.prepare_raw(src, dst, size) }?;
         queues.iter().try_for_each(Queue::finish)?;
-        self.submit_copy(copy)?.wait()
+        self.0.submit_awaited(plan)?.wait()
     }
 
     /// As [`copy_raw`](Self::copy_raw), but it returns at once and holds later work in both queues
     /// behind the copy. That starts after the `cl_event`s of `wait_list` too, of any contexts.
+    ///
+    /// Copies in the same queues run one after another, so use an [`Exchange`](crate::Exchange) for
+    /// several at a step. A copy of up to 1 MiB between idle queues is made before the call returns,
+    /// unless that takes over half a millisecond.
     ///
     /// The app may release its handles right after the call. On drivers other than NVIDIA's and
     /// PoCL, where holding a queue is untested, the call blocks until the copy has ended. With 16
@@ -139,39 +157,78 @@ impl Engine {
         on_failure: impl FnOnce(&Error) + Send + 'static,
     ) -> Result<Enqueued> {
         // SAFETY: the caller's promise.
-        let (copy, queues) = unsafe { self.plan_raw(src, dst, size) }?;
+        let (plan, queues) = unsafe { self.prepare_raw(src, dst, size) }?;
         // SAFETY: the caller's promise.
-        let adopt = |&event| unsafe { Event::adopt(event, queues[1].device().info()) };
+        let adopt = |&event| unsafe { Event::adopt(event) };
         let awaited: Vec<_> = wait_list.iter().map(adopt).collect::<Result<_>>().map_err(|_| {
-            refused(CL_INVALID_EVENT_WAIT_LIST, "an event of the wait list is not valid")
+            Error::bad_handle(CL_INVALID_EVENT_WAIT_LIST, "an event of the wait list is not valid")
         })?;
         if queues.iter().all(|queue| queue.device().info().quirks.barriers_tested)
-            && let Some(leave) = HoldingQueues::ask()
+            && let Some(permit) = BarrierPermit::try_new()
         {
             // SAFETY: the caller's promise.
-            let kept = unsafe { vec![self.adopt_queue(src.queue)?, self.adopt_queue(dst.queue)?] };
-            let (transfer, event) = fence::enqueue(self, leave, copy, kept, awaited, on_failure)?;
-            return Ok(Enqueued { transfer, event: event.expect("there is a queue") });
+            let kept = || unsafe {
+                Ok::<_, Error>(vec![self.adopt_queue(src.queue)?, self.adopt_queue(dst.queue)?])
+            };
+            let idle = (size <= SHORT_COPY)
+                .then(|| fence::marker_if_idle(&self.0, &queues, &awaited))
+                .flatten();
+            let (transfer, event) = match idle {
+                None => fence::enqueue(
+                    &self.0,
+                    permit,
+                    Gate::Closed(awaited, plan.into()),
+                    kept()?,
+                    on_failure,
+                )?,
+                Some(marker) => {
+                    let transfer = self.0.submit(plan)?;
+                    if let Some(outcome) = transfer.wait_timeout(SHORT_WAIT) {
+                        let _ = outcome.inspect_err(on_failure);
+                        return Ok(Enqueued { transfer, event: marker });
+                    }
+                    let fenced = kept().and_then(|kept| {
+                        fence::enqueue(
+                            &self.0,
+                            permit,
+                            Gate::Open(transfer.clone()),
+                            kept,
+                            on_failure,
+                        )
+                    });
+                    // Without barriers, the app's later work would meet the running copy.
+                    fenced.inspect_err(|_| drop(transfer.wait()))?
+                }
+            };
+            return Ok(Enqueued { transfer, event });
         }
         for event in &awaited {
             event.wait().or_else(|error| event.is_complete().and(Err(error)))?;
         }
         queues.iter().try_for_each(Queue::finish)?;
-        let transfer = self.submit_copy(copy)?;
+        let transfer = self.0.submit(plan)?;
         let _ = transfer.wait().inspect_err(on_failure);
         Ok(Enqueued { transfer, event: queues[1].queue.marker()? })
     }
 
     /// # Safety
     /// As for [`Self::copy_raw`].
-    pub(crate) unsafe fn plan_raw(
+    pub(crate) unsafe fn prepare_raw(
         &self,
         src: RawEnd,
         dst: RawEnd,
         size: usize,
-    ) -> Result<(Planned, [Queue; 2])> {
+    ) -> Result<(Plan, [Queue; 2])> {
         // SAFETY: the caller's promise.
-        let ((from, src), (to, dst)) = unsafe { (src.adopt(self, size)?, dst.adopt(self, size)?) };
-        Ok((self.plan_copy("copy", src.extent.view, dst.extent.view)?, [from, to]))
+        let ((from, src), (to, dst)) =
+            unsafe { (src.adopt(self, size, SOURCE)?, dst.adopt(self, size, DESTINATION)?) };
+        Ok((
+            self.0.prepare_one(
+                "copy",
+                Move::linear(&src.extent.region, &dst.extent.region),
+                self.0.forced,
+            )?,
+            [from, to],
+        ))
     }
 }

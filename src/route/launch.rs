@@ -1,28 +1,31 @@
-//! No copy: lets the caller enqueue its own commands, and waits for them.
+//! Lets the caller enqueue its own commands, such as kernels, and waits for them.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use super::Task;
-use crate::backend::opencl::{Commands, Context, Lane, Raw, exclusively};
-use crate::error::{BoxError, Error, Result};
-use crate::storage::{Mode, View};
+use crate::base::error::{BoxError, Error, Result};
+use crate::driver::opencl::{Commands, Context, QueueRole, Raw, exclusively};
+use crate::memory::lock::{BufferLock, LockMode};
+use crate::memory::region::Region;
+use crate::route::task::Task;
 
 pub async fn launch(
     task: &Task,
     context: &Context,
-    reads: &[View],
-    writes: &[View],
+    reads: &[Region],
+    writes: &[Region],
     enqueue: impl FnOnce(Raw) -> Result<(), BoxError>,
 ) -> Result<()> {
-    let queue = context.queue(Lane::Compute)?;
-    let mut claims: Vec<_> = reads.iter().map(|view| view.storage.claim(Mode::Read)).collect();
-    claims.extend(writes.iter().map(|view| view.storage.claim(Mode::Write(queue.id))));
-    let _turn = task.turn(claims).await?;
+    let queue = context.queue(QueueRole::Compute)?;
+    let mut requests: Vec<_> =
+        reads.iter().map(|region| region.storage.lock_request(LockMode::Read)).collect();
+    requests
+        .extend(writes.iter().map(|region| region.storage.lock_request(LockMode::Write(queue.id))));
+    let _lock = task.acquire(BufferLock::request(requests)).await?;
     let _writing = task.writing()?;
     let mut enqueue = Some(enqueue);
     // Another closure may be running, even further up this thread's stack.
-    let launching = task.until(|| {
+    let launching = task.poll_until(|| {
         let Some((_alone, enqueue)) =
             context.launching.try_lock().ok().and_then(|lock| Some((lock, enqueue.take()?)))
         else {

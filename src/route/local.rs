@@ -1,56 +1,94 @@
-//! By the device's own commands: a copy within it or from an AMD peer, and a fill.
+//! Work that a device does by its own commands: a copy within it or from an AMD peer, and a fill.
 
-use std::ops::Range;
-
+use super::Chunk;
+use super::chunk_end::mem_of;
 use super::pipeline::pipeline;
-use super::port::Side;
-use super::{Port, Task};
-use crate::backend::opencl::{Commands, Lane, Mem};
-use crate::error::Result;
-use crate::plan::chunks::Pace;
-use crate::storage::{Mode, Root, View};
+use crate::base::error::Result;
+use crate::driver::opencl::{Commands, QueueRole};
+use crate::memory::lock::{BufferLock, LockMode};
+use crate::memory::region::Region;
+use crate::memory::storage::Storage;
+use crate::planner::chunks::Chunking;
+use crate::route::chunk_end::ChunkEnd;
+use crate::route::packer::Packer;
+use crate::route::task::Task;
 
-pub async fn copy(src: &View, dst: &Port<'_>, pace: Pace, from_peer: bool) -> Result<()> {
-    let Some(from) = src.storage.on_device() else {
-        unreachable!("a device copies only between its own kind of buffer");
-    };
-    // Within one buffer, the turn to write it covers reading it.
-    let apart = src.storage.root.id != dst.view.storage.root.id;
-    let claim = src.storage.claim(Mode::Read).filter(|_| apart);
-    each_chunk(dst, claim, pace, &|commands, to, chunk| {
+pub async fn copy(Chunk { task, src, dst, len, .. }: Chunk<'_>) -> Result<()> {
+    if let (ChunkEnd::Contiguous(src, from), ChunkEnd::Contiguous(dst, to)) = (src, dst) {
+        // Within one allocation, the lock for writing covers reading too.
+        let read = Some(src).filter(|_| src.allocation.id != dst.allocation.id);
+        return write(task, read, dst, |commands| {
+            commands.copy((mem_of(src), from), (mem_of(dst), to), len)
+        })
+        .await;
+    }
+    Box::pin(async {
         let (from, to) =
-            ((&from.mem, src.offset + chunk.start), (to, dst.view.offset + chunk.start));
-        let copy = if from_peer { Commands::copy_from_peer } else { Commands::copy };
-        copy(commands, from, to, chunk.len())
+            (Packer::open(task, src, false, len)?, Packer::open(task, dst, true, len)?);
+        let packed = from.context.scratch(len)?;
+        from.copy_packed(&packed, None).await?;
+        to.copy_packed(&packed, None).await
     })
     .await
 }
 
-pub async fn zero(task: &Task, view: &View) -> Result<()> {
-    let port = Port::open(task, view, Lane::Write, false)?;
-    each_chunk(&port, None, Pace::ON_DEVICE, &|commands, mem, chunk| {
-        commands.zero(mem, view.offset + chunk.start, chunk.len())
-    })
-    .await
-}
-
-type Enqueue<'a> = dyn Fn(&mut Commands<'_>, &Mem, Range<usize>) -> Result<()> + Sync + 'a;
-
-async fn each_chunk(
-    dst: &Port<'_>,
-    source: Option<(&Root, Mode)>,
-    pace: Pace,
-    enqueue: &Enqueue<'_>,
-) -> Result<()> {
-    let (task, Side::Driver(device, queue)) = (dst.task, &dst.side) else {
-        unreachable!("only a device's buffer is written by its device");
-    };
-    let chunks = pace.cut(dst.view.len).map(|chunk| async move {
-        let _turn = task.turn([source, dst.claim()]).await?;
-        let _writing = task.writing()?;
-        task.run(queue, |commands| enqueue(commands, &device.mem, chunk.clone())).await?;
-        task.arrived(chunk.len());
-        Ok(())
+/// Gives false if the driver refused, and the chunk has to be staged. An end that the peer cannot
+/// reach where it lies goes through scratch memory on its own device.
+pub async fn copy_from_amd_peer(Chunk { task, src, dst, len, choice }: Chunk<'_>) -> Result<bool> {
+    let (from, to) = (Packer::open(task, src, false, len)?, Packer::open(task, dst, true, len)?);
+    let (src, dst) = (src.reachable_by_peers(), dst.reachable_by_peers());
+    let packed = src.is_none().then(|| from.context.scratch(len)).transpose()?;
+    let arrived = dst.is_none().then(|| to.context.scratch(len)).transpose()?;
+    let [source, target] = [(src, &packed), (dst, &arrived)].map(|ends| match ends {
+        (Some((storage, offset)), _) => (mem_of(storage), offset),
+        (None, scratch) => (scratch.as_deref().expect("it was taken above"), 0),
     });
-    pipeline(task, pace.depth, chunks).await
+    if let Some(packed) = &packed {
+        from.copy_packed(packed, None).await?;
+    }
+    let queue = task.queue_in(to.context, QueueRole::Write)?;
+    let modes = [(src, LockMode::Read), (dst, LockMode::Write(queue.id))];
+    let locks = task
+        .acquire(BufferLock::request(modes.map(|(end, mode)| end?.0.lock_request(mode))))
+        .await?;
+    let writing = task.writing()?;
+    let outcome = task.run(&queue, |commands| commands.copy_from_peer(source, target, len)).await;
+    drop((locks, writing));
+    if outcome.is_err()
+        && !choice.forced
+        && [source, target].iter().any(|end| end.0.amd_peer_obstacle().is_some())
+    {
+        return Ok(false);
+    }
+    outcome?;
+    if let Some(arrived) = &arrived {
+        to.copy_packed(arrived, None).await?;
+    }
+    Ok(true)
+}
+
+pub async fn zero(task: &Task, region: &Region) -> Result<()> {
+    let chunks = Chunking::ON_DEVICE.cut(region.len).map(|chunk| {
+        write(task, None, &region.storage, move |commands| {
+            commands.zero(mem_of(&region.storage), region.offset + chunk.start, chunk.len())
+        })
+    });
+    pipeline(task, Chunking::ON_DEVICE.depth, chunks).await
+}
+
+/// Runs commands that write `dst`, and may read `src`.
+async fn write(
+    task: &Task,
+    src: Option<&Storage>,
+    dst: &Storage,
+    enqueue: impl FnOnce(&mut Commands<'_>) -> Result<()>,
+) -> Result<()> {
+    let queue =
+        task.queue_for(dst.on_device().expect("only an OpenCL buffer has commands"), true)?;
+    let locks = [
+        src.and_then(|src| src.lock_request(LockMode::Read)),
+        dst.lock_request(LockMode::Write(queue.id)),
+    ];
+    let _guards = (task.acquire(BufferLock::request(locks)).await?, task.writing()?);
+    task.run(&queue, enqueue).await
 }

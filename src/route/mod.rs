@@ -1,62 +1,83 @@
-//! The ways of moving bytes.
+//! The ways of moving one chunk.
 //!
-//! Each is an `async fn`, which the compiler turns into a state machine; the scheduler polls it,
-//! and no waker is involved. Once begun, a route is polled to its end, after an error or a cancel
-//! too, so whatever it has lent to a driver outlives the commands that use it.
+//! Each is an `async fn`, which the compiler turns into a state machine. The scheduler polls it, and
+//! no waker is involved. Once begun, a route is polled to its end, after an error or a cancel too,
+//! so whatever it has lent to a driver outlives the commands that use it.
+
+pub mod chunk_end;
+pub mod codec;
+use crate::base::error::Result;
+use crate::planner::choice::RouteChoice;
+use crate::planner::chunks::Chunking;
+use crate::planner::route::Route;
+use crate::route::chunk_end::ChunkEnd;
+use crate::route::pipeline::pipeline;
+use crate::route::staged::ReadLimit;
+use crate::route::task::Task;
 
 #[cfg(feature = "cuda")]
 mod cuda;
-#[cfg(feature = "cuda")]
-mod cuda_contexts;
-mod earlier;
-mod fan_out;
-mod gather;
-mod launch;
-#[cfg(feature = "cuda")]
-mod leak;
-mod local;
+pub mod launch;
+pub mod leak;
+pub mod local;
 mod one_hop;
-mod packed;
-mod pipeline;
+mod packer;
+pub mod pipeline;
 mod port;
-mod scattered;
-mod staged;
-mod task;
-mod threads;
+pub mod staged;
+pub mod task;
+pub mod threads;
 
-#[cfg(feature = "cuda")]
-pub use self::cuda_contexts::CudaContexts;
-pub use self::earlier::EarlierWork;
-pub use self::fan_out::fan_out;
-pub use self::launch::launch;
-#[cfg(feature = "cuda")]
-pub use self::leak::LeakLimit;
-pub use self::local::zero;
-pub use self::packed::chunk as packed_chunk;
-pub use self::pipeline::pipeline;
-use self::port::Port;
-pub use self::scattered::Scattered;
-pub use self::task::{Means, Task};
-pub use self::threads::Threads;
-use crate::backend::opencl::Lane;
-use crate::error::Result;
-use crate::plan::method::{Method, Way};
-use crate::plan::route::Route;
-use crate::storage::View;
+/// The part of a move that one command, or one pair of commands, carries.
+#[derive(Clone, Copy)]
+pub struct Chunk<'a> {
+    pub task: &'a Task,
+    pub src: ChunkEnd<'a>,
+    pub dst: ChunkEnd<'a>,
+    /// Its length when it is packed.
+    pub len: usize,
+    pub choice: &'a RouteChoice,
+}
 
-/// Copies `src` to `dst`, which are equally long and do not overlap.
-pub async fn copy(task: &Task, src: &View, dst: &View, method: Method) -> Result<()> {
-    #[cfg(feature = "cuda")]
-    if method.way == Way::Cuda || method.way == Way::OnDevice && src.storage.on_device().is_none() {
-        return cuda::copy(task, src, dst, method).await;
+impl Chunk<'_> {
+    pub async fn run(self, reads: &ReadLimit) -> Result<()> {
+        match self.choice.route {
+            _ if self.choice.uses_pool => staged::copy(self, reads).await,
+            Route::Mapped | Route::Direct => one_hop::copy(self).await,
+            Route::Local if self.src.storage().on_device().is_some() => local::copy(self).await,
+            _ => Box::pin(self.by_peer_or_staged(reads)).await,
+        }
     }
-    let dst = Port::open(task, dst, Lane::Write, method.map[1])?;
-    if method.way == Way::OnDevice {
-        return local::copy(src, &dst, method.pace, method.route == Route::AmdPeer).await;
-    }
-    let src = Port::open(task, src, Lane::Read, method.map[0])?;
-    match method.way {
-        Way::OneHop => one_hop::copy(&src, &dst, method.pace).await,
-        _ => staged::copy(&src, &dst, method.pace).await,
+
+    /// A peer route can turn out not to serve a chunk, for example if the GPU's memory is full.
+    async fn by_peer_or_staged(self, reads: &ReadLimit) -> Result<()> {
+        let served = match self.choice.route {
+            #[cfg(feature = "cuda")]
+            Route::CudaPeer | Route::Local => cuda::copy(self).await?,
+            _ => local::copy_from_amd_peer(self).await?,
+        };
+        if served {
+            return Ok(());
+        }
+        self.task.note_rerouted(self.choice.route, Route::Staged);
+        let slot = self.task.resources.pool.max_slot_len();
+        let choice = &RouteChoice::unmapped(
+            Route::Staged,
+            Chunking::STAGED.overlapped(self.len, slot),
+            false,
+        );
+        let (ChunkEnd::Contiguous(src, from), ChunkEnd::Contiguous(dst, to)) = (self.src, self.dst)
+        else {
+            // A packed chunk fits in a slot.
+            return staged::copy(Chunk { choice, ..self }, reads).await;
+        };
+        let parts = choice.chunking.cut(self.len).map(|part| {
+            let (src, dst) = (
+                ChunkEnd::Contiguous(src, from + part.start),
+                ChunkEnd::Contiguous(dst, to + part.start),
+            );
+            staged::copy(Chunk { src, dst, len: part.len(), choice, ..self }, reads)
+        });
+        pipeline(self.task, choice.chunking.depth, parts).await
     }
 }

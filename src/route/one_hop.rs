@@ -1,43 +1,29 @@
-//! Without the pool: at least one end is host memory, or is mapped to become so.
+//! A copy that needs no slot, because at least one end is host memory or is mapped to become so.
 
-use std::ops::Range;
+use super::Chunk;
+use crate::base::error::Result;
+use crate::memory::lock::BufferLock;
+use crate::route::port::Port;
 
-use super::Port;
-use super::pipeline::pipeline;
-use super::port::Exposed;
-use crate::error::Result;
-use crate::plan::chunks::Pace;
-
-pub async fn copy(src: &Port<'_>, dst: &Port<'_>, pace: Pace) -> Result<()> {
-    let task = src.task;
-    let chunks = pace.cut(src.view.len).map(|chunk| async move {
-        let _turn = task.turn([src.claim(), dst.claim()]).await?;
-        let from = src.expose(chunk.clone()).await?;
-        let delivered = deliver(src, from.as_ref(), dst, chunk.clone()).await;
-        delivered.and(src.conceal(from).await)?;
-        task.arrived(chunk.len());
-        Ok(())
-    });
-    pipeline(task, pace.depth, chunks).await
-}
-
-async fn deliver(
-    src: &Port<'_>,
-    from: Option<&Exposed<'_>>,
-    dst: &Port<'_>,
-    chunk: Range<usize>,
-) -> Result<()> {
-    let task = src.task;
-    let _writing = task.writing()?;
-    let to = dst.expose(chunk.clone()).await?;
-    let moved = match (from, &to) {
-        (Some(from), Some(to)) => {
-            task.means.threads.copy(task, from.span(), to.span(), src.view.len).await;
-            Ok(())
-        }
-        (Some(from), None) => dst.drive(chunk.start, from.span()).await,
-        (None, Some(to)) => src.drive(chunk.start, to.span()).await,
-        (None, None) => unreachable!("one hop is planned only with an end on the host"),
+pub async fn copy(Chunk { task, src, dst, len, choice }: Chunk<'_>) -> Result<()> {
+    let (src, dst) =
+        (Port::open(task, src, false, choice.map[0])?, Port::open(task, dst, true, choice.map[1])?);
+    let _lock = task.acquire(BufferLock::request([src.lock_request(), dst.lock_request()])).await?;
+    let from = src.map(len).await?;
+    let write = async {
+        let _writing = task.writing()?;
+        let to = dst.map(len).await?;
+        let moved = match (&from, &to) {
+            (Some(from), Some(to)) => {
+                task.copy_on_host(from.span(), to.span(), choice.streaming).await;
+                Ok(())
+            }
+            (Some(from), None) => dst.copy_by_driver(from.span()).await,
+            (None, Some(to)) => src.copy_by_driver(to.span()).await,
+            (None, None) => unreachable!("one hop is planned only with an end on the host"),
+        };
+        moved.and(dst.unmap(to).await)
     };
-    moved.and(dst.conceal(to).await)
+    let written = write.await;
+    written.and(src.unmap(from).await)
 }

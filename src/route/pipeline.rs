@@ -6,12 +6,12 @@ use std::task::{Context, Poll};
 
 use smallvec::SmallVec;
 
-use super::Task;
-use crate::error::{Error, Result};
-use crate::sync::pinned;
+use crate::base::error::{Error, Result};
+use crate::base::sync::box_pin;
+use crate::route::task::Task;
 
-/// What the iterator gave, boxed as it was.
-type Chunk<F> = Pin<Box<Option<F>>>;
+/// The iterator's item, built in its box because a future is too large to move cheaply.
+type BoxedChunk<F> = Pin<Box<Option<F>>>;
 
 /// Runs `chunks` in order, at most `depth` at once. After an error it begins no more, lets those
 /// in flight end, and returns the error that came first.
@@ -27,18 +27,18 @@ where
     if chunks.size_hint() == (1, Some(1)) {
         return chunks.next().expect("there is one").await;
     }
-    let mut flying: SmallVec<[Chunk<F>; 4]> = SmallVec::new();
+    let mut flying: SmallVec<[BoxedChunk<F>; 4]> = SmallVec::new();
     let (mut outcome, mut more) = (Ok(()), true);
     poll_fn(|context| {
         flying.retain(|chunk| advance(task, chunk, context, &mut outcome));
-        // A bounded number, so that chunks which end at once cannot hog the polling thread.
+        // One poll starts a bounded number, so that chunks which end at once cannot hog the thread.
         for _ in flying.len()..depth.max(1) {
-            let next = (more && outcome.is_ok()).then(|| pinned(|| chunks.next()));
+            let next = (more && outcome.is_ok()).then(|| box_pin(|| chunks.next()));
             let Some(mut chunk) = next.filter(|chunk| chunk.is_some()) else {
                 more = false;
                 break;
             };
-            outcome = task.go_on();
+            outcome = task.check_cancelled();
             if outcome.is_ok() && advance(task, &mut chunk, context, &mut outcome) {
                 flying.push(chunk);
             }
@@ -52,7 +52,7 @@ where
 /// Polls a chunk, and says whether it is still in flight.
 fn advance(
     task: &Task,
-    chunk: &mut Chunk<impl Future<Output = Result<()>>>,
+    chunk: &mut BoxedChunk<impl Future<Output = Result<()>>>,
     context: &mut Context<'_>,
     outcome: &mut Result<()>,
 ) -> bool {

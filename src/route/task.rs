@@ -7,83 +7,96 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::task::Poll;
 use std::time::Instant;
 
-use super::Threads;
-use crate::backend::info::DeviceInfo;
-use crate::backend::opencl::{Commands, Queue};
-use crate::backend::{Pending, Step};
-use crate::error::{Error, Result};
-use crate::plan::route::Route;
-use crate::pool::{Account, Pool, Slot, User};
-use crate::storage::{Mode, Root, Turn};
-use crate::sync::{lock, unique_id};
+use smallvec::SmallVec;
+
+use crate::base::error::{Error, Result};
+use crate::base::sync::{lock, unique_id};
+use crate::driver::info::DeviceInfo;
+use crate::driver::opencl::{Commands, Context, Queue, QueueRole};
+use crate::driver::span::Span;
+use crate::driver::{Pending, Step, cuda};
+use crate::memory::lock::BufferLock;
+use crate::memory::pool::pinner::PinTarget;
+use crate::memory::pool::{Account, Pool, Slot};
+use crate::memory::storage::OnDevice;
+use crate::planner::route::Route;
+use crate::route::leak::LeakLimit;
+use crate::route::threads::{PART, Threads};
 use crate::trace::Trace;
 
 /// What all routes of an engine share.
-pub struct Means {
+pub struct Resources {
     pub pool: Pool,
     pub threads: Threads,
     pub trace: Option<&'static Trace>,
-    #[cfg(feature = "cuda")]
-    pub cuda: super::CudaContexts,
-    #[cfg(feature = "cuda")]
-    pub leak_limit: super::LeakLimit,
+    pub cuda: cuda::Contexts,
+    pub leak_limit: LeakLimit,
 }
 
-/// One piece of work in progress. All but `stop` and `bytes` is used only by the thread that is
-/// polling it, under the job's lock.
+/// The state of one job in progress. Apart from `stop` and `bytes`, it is used only by the thread
+/// that is polling the job, under the job's lock.
 pub struct Task {
-    pub means: Arc<Means>,
+    pub resources: Arc<Resources>,
     pub account: Account,
     /// Its number in the timeline, if there is one.
     pub id: u64,
     /// A route that was planned, and the one taken in its place.
     rerouted: OnceLock<[Route; 2]>,
-    /// When it really began, if it was first polled only to wait for an app.
+    /// When its moves began, if the job first had to wait for an app's queues.
     pub late_start: OnceLock<Instant>,
+    /// All its commands in one context and direction share a queue, so they end in the order enqueued.
+    queues: Mutex<SmallVec<[QueueInRole; 2]>>,
     stop: AtomicBool,
     bytes: AtomicUsize,
+    saved_bytes: AtomicUsize,
     steps: AtomicU64,
     wrote: AtomicBool,
     writing: AtomicUsize,
-    lending: AtomicUsize,
-    waiting_on: Mutex<Option<&'static DeviceInfo>>,
+    borrowing: AtomicUsize,
+    awaited_device: Mutex<Option<&'static DeviceInfo>>,
 }
 
-/// Counts one use for as long as it lives.
-pub struct Counted<'a>(&'a AtomicUsize);
+/// Adds one to a counter for as long as it lives.
+pub struct CountGuard<'a>(&'a AtomicUsize);
 
-impl Drop for Counted<'_> {
+type QueueInRole = (QueueRole, Arc<Queue>);
+
+impl Drop for CountGuard<'_> {
     fn drop(&mut self) {
         self.0.fetch_sub(1, Relaxed);
     }
 }
 
 impl Task {
-    pub fn new(means: Arc<Means>) -> Self {
+    pub fn new(resources: Arc<Resources>) -> Self {
+        let id = resources.trace.map_or(0, |_| unique_id());
+        let (account, rerouted, late_start, queues, awaited_device) = Default::default();
+        let (stop, bytes, steps, wrote, writing, borrowing) = Default::default();
         Self {
-            id: means.trace.map_or(0, |_| unique_id()),
-            means,
-            account: Account::default(),
-            rerouted: OnceLock::new(),
-            late_start: OnceLock::new(),
-            stop: AtomicBool::new(false),
-            bytes: AtomicUsize::new(0),
-            steps: AtomicU64::new(0),
-            wrote: AtomicBool::new(false),
-            writing: AtomicUsize::new(0),
-            lending: AtomicUsize::new(0),
-            waiting_on: Mutex::new(None),
+            resources,
+            account,
+            id,
+            rerouted,
+            late_start,
+            queues,
+            stop,
+            bytes,
+            saved_bytes: 0.into(),
+            steps,
+            wrote,
+            writing,
+            borrowing,
+            awaited_device,
         }
     }
 
-    /// Notes which route a copy takes, be it all of this work or a part.
-    pub fn takes(&self, taken: Route, planned: Route) {
+    /// Records that a move took another route than the planned one.
+    pub fn note_rerouted(&self, planned: Route, taken: Route) {
         if taken != planned {
             let _ = self.rerouted.set([planned, taken]);
         }
     }
 
-    /// What has become of a planned route.
     pub fn route_in_place_of(&self, planned: Route) -> Route {
         self.rerouted
             .get()
@@ -96,45 +109,53 @@ impl Task {
         self.stop.store(true, Relaxed);
     }
 
-    pub fn go_on(&self) -> Result<()> {
+    pub fn check_cancelled(&self) -> Result<()> {
         if self.stop.load(Relaxed) { Err(Error::Cancelled) } else { Ok(()) }
     }
 
-    pub fn arrived(&self, bytes: usize) {
+    pub fn add_bytes(&self, bytes: usize) {
         self.bytes.fetch_add(bytes, Relaxed);
     }
 
+    /// How many bytes have arrived.
     pub fn bytes(&self) -> usize {
         self.bytes.load(Relaxed)
     }
 
+    pub fn add_saved_bytes(&self, bytes: usize) {
+        self.saved_bytes.fetch_add(bytes, Relaxed);
+    }
+
+    /// How many bytes compression has kept off the link.
+    pub fn saved_bytes(&self) -> usize {
+        self.saved_bytes.load(Relaxed)
+    }
+
+    /// Records that something began or ended, which is how the scheduler sees progress.
     pub fn step(&self) {
         // Only one thread at a time counts, so it need not pay for a locked instruction.
         self.steps.store(self.steps() + 1, Relaxed);
     }
 
-    /// Rises whenever anything begins or ends.
     pub fn steps(&self) -> u64 {
         self.steps.load(Relaxed)
     }
 
-    /// Must be held while anything may write the destination.
-    pub fn writing(&self) -> Result<Counted<'_>> {
-        let counted = self.count(&self.writing)?;
-        self.wrote.store(true, Relaxed);
-        Ok(counted)
+    /// The result must be held while anything may write the destination.
+    pub fn writing(&self) -> Result<CountGuard<'_>> {
+        self.count(&self.writing).inspect(|_| self.wrote.store(true, Relaxed))
     }
 
-    /// Must be held while anything may touch borrowed memory; it holds the timeout off.
-    pub fn lending(&self) -> Result<Counted<'_>> {
-        self.count(&self.lending)
+    /// The result must be held while anything may use a caller's memory. The job cannot time out then.
+    pub fn borrowing(&self) -> Result<CountGuard<'_>> {
+        self.count(&self.borrowing)
     }
 
-    /// Counts a use of anything, unless the route is to stop.
-    pub fn count<'a>(&self, counter: &'a AtomicUsize) -> Result<Counted<'a>> {
-        self.go_on()?;
+    /// Adds one to a counter, unless the route is to stop.
+    pub fn count<'a>(&self, counter: &'a AtomicUsize) -> Result<CountGuard<'a>> {
+        self.check_cancelled()?;
         counter.fetch_add(1, Relaxed);
-        Ok(Counted(counter))
+        Ok(CountGuard(counter))
     }
 
     pub fn has_written(&self) -> bool {
@@ -146,34 +167,53 @@ impl Task {
     }
 
     /// The device that the last poll was left waiting for, if giving up on it would be safe.
-    pub fn take_culprit(&self) -> Option<&'static DeviceInfo> {
-        lock(&self.waiting_on).take().filter(|_| self.lending.load(Relaxed) == 0)
+    pub fn take_awaited_device(&self) -> Option<&'static DeviceInfo> {
+        lock(&self.awaited_device).take().filter(|_| self.borrowing.load(Relaxed) == 0)
     }
 
-    /// Waits for something that can be given up, and gives it up when told to stop.
-    pub async fn until<T>(&self, mut ready: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+    /// The queue for commands that read a buffer or, if it is `written`, that write it.
+    pub fn queue_for(&self, device: &OnDevice, written: bool) -> Result<Arc<Queue>> {
+        let role = if written { QueueRole::Write } else { QueueRole::Read };
+        device.required_queue().cloned().map_or_else(|| self.queue_in(&device.context, role), Ok)
+    }
+
+    pub fn queue_in(&self, context: &Context, role: QueueRole) -> Result<Arc<Queue>> {
+        let mut queues = lock(&self.queues);
+        if let Some((_, queue)) =
+            queues.iter().find(|known| known.0 == role && known.1.context_id == context.id)
+        {
+            return Ok(queue.clone());
+        }
+        context.queue(role).inspect(|queue| queues.push((role, queue.clone())))
+    }
+
+    /// Lets other jobs have the queues. A caller's handle keeps the task long after its work.
+    pub fn release_queues(&self) {
+        lock(&self.queues).clear();
+    }
+
+    /// Polls `ready` until it gives a value. A cancel ends the wait.
+    pub async fn poll_until<T>(&self, mut ready: impl FnMut() -> Result<Option<T>>) -> Result<T> {
         poll_fn(|_| {
-            self.go_on().and_then(|()| ready()).transpose().map_or(Poll::Pending, Poll::Ready)
+            self.check_cancelled()
+                .and_then(|()| ready())
+                .transpose()
+                .map_or(Poll::Pending, Poll::Ready)
         })
         .await
     }
 
-    pub async fn slot<'a>(&'a self, len: usize, users: &'a [User]) -> Result<Slot<'a>> {
-        self.go_on()?;
-        if let Some(slot) = self.means.pool.take(len, users, &self.account) {
+    pub async fn slot<'a>(&'a self, len: usize, targets: &'a [PinTarget]) -> Result<Slot<'a>> {
+        self.check_cancelled()?;
+        if let Some(slot) = self.resources.pool.take(len, targets, &self.account) {
             return Ok(slot);
         }
-        let request = self.means.pool.request(len, users, &self.account);
-        self.until(|| request.poll()).await
+        let request = self.resources.pool.request(len, targets, &self.account);
+        self.poll_until(|| request.poll()).await
     }
 
-    pub async fn turn<'a>(
-        &self,
-        claims: impl IntoIterator<Item = Option<(&'a Root, Mode)>>,
-    ) -> Result<Turn<'a>> {
-        let turn = Turn::request(claims);
-        self.until(|| Ok(turn.has_come()?.then_some(()))).await?;
-        Ok(turn)
+    pub async fn acquire<'a>(&self, lock: BufferLock<'a>) -> Result<BufferLock<'a>> {
+        self.poll_until(|| Ok(lock.is_granted()?.then_some(()))).await.map(|()| lock)
     }
 
     /// Enqueues commands and waits for all that the driver took, even if it refused a later one.
@@ -184,48 +224,70 @@ impl Task {
     ) -> Result<()> {
         let (mut commands, began) = (Commands::new(queue), self.now());
         let enqueued = enqueue(&mut commands);
-        enqueued.and(self.complete_since(&mut commands, began).await)
+        // In an app's queue the commands may be behind the app's kernels, which can run for any time.
+        enqueued.and(self.complete_since(&mut commands, began, !queue.is_app_owned).await)
     }
 
-    /// Waits for commands, which cannot be given up.
-    #[cfg(feature = "cuda")]
+    /// Waits for commands. A cancel does not end the wait, since they cannot be recalled.
     pub async fn complete(&self, mut pending: impl Pending) -> Result<()> {
-        self.complete_since(&mut pending, self.now()).await
-    }
-
-    /// The time, if there is a timeline to put it in.
-    pub fn now(&self) -> Option<Instant> {
-        self.means.trace.map(|_| Instant::now())
-    }
-
-    /// Puts a step that ends now in the timeline.
-    pub fn note(
-        &self,
-        began: Option<Instant>,
-        device: Option<&DeviceInfo>,
-        track: impl FnOnce() -> (u64, Step),
-    ) {
-        if let Some((trace, began)) = self.means.trace.zip(began) {
-            trace.step(self.id, device, track(), began);
-        }
+        self.complete_since(&mut pending, self.now(), true).await
     }
 
     async fn complete_since(
         &self,
         pending: &mut impl Pending,
         began: Option<Instant>,
+        can_time_out: bool,
     ) -> Result<()> {
         self.step();
-        let outcome = poll_fn(|_| match pending.poll() {
-            Some(outcome) => Poll::Ready(outcome),
-            None => {
-                lock(&self.waiting_on).get_or_insert(pending.device());
-                Poll::Pending
-            }
+        let outcome = poll_fn(|_| {
+            pending.poll().map_or_else(
+                || {
+                    if can_time_out {
+                        lock(&self.awaited_device).get_or_insert(pending.device());
+                    }
+                    Poll::Pending
+                },
+                Poll::Ready,
+            )
         })
         .await;
         self.step();
-        self.note(began, Some(pending.device()), || pending.step());
+        self.trace(began, Some(pending.device()), || pending.step());
         outcome
+    }
+
+    /// Copies host memory on the engine's threads. With `streaming`, the stores bypass the cache.
+    pub async fn copy_on_host(&self, from: Span<'_>, to: Span<'_>, streaming: bool) {
+        let copy = if streaming { Span::stream_from } else { Span::copy_from };
+        let part = |index: usize| {
+            let (start, len) = (index * PART, PART.min(to.len() - index * PART));
+            copy(to.part(start, len), from.part(start, len));
+        };
+        self.run_on_host(to.len().div_ceil(PART), &part).await;
+    }
+
+    /// Calls `part` with each number below `parts`, on the engine's threads.
+    pub async fn run_on_host(&self, parts: usize, part: &(dyn Fn(usize) + Sync)) {
+        let began = self.now();
+        self.resources.threads.for_each(parts, part, || self.step()).await;
+        self.trace(began, None, || (0, Step::Copy));
+    }
+
+    /// The time, if there is a timeline to put it in.
+    fn now(&self) -> Option<Instant> {
+        self.resources.trace.map(|_| Instant::now())
+    }
+
+    /// Puts a step that ends now in the timeline.
+    fn trace(
+        &self,
+        began: Option<Instant>,
+        device: Option<&DeviceInfo>,
+        track: impl FnOnce() -> (u64, Step),
+    ) {
+        if let Some((trace, began)) = self.resources.trace.zip(began) {
+            trace.step(self.id, device, track(), began);
+        }
     }
 }

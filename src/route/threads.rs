@@ -7,16 +7,10 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 use std::task::Poll;
 
-use super::Task;
-use crate::backend::Step;
-use crate::backend::span::Span;
-use crate::units::{KIB, MIB};
+use crate::base::units::KIB;
 
 /// What one thread copies at a time: about as long as it takes to wake another.
 pub const PART: usize = 256 * KIB;
-
-/// A transfer this long would only push other data out of the cache.
-const WORTH_STREAMING: usize = 8 * MIB;
 
 /// With fewer helpers than this, the polling thread's core is needed for copying too.
 const PLENTY: usize = 4;
@@ -41,25 +35,13 @@ impl Threads {
         self.pool.get_or_init(|| (self.helpers > 0).then(start).flatten()).as_ref()
     }
 
-    /// Copies one chunk of a destination of `total` bytes. For a slot that is 0: it is reused, and a
-    /// device reads it soon, so it belongs in the cache.
-    pub async fn copy(&self, task: &Task, from: Span<'_>, to: Span<'_>, total: usize) {
-        let copy = if total >= WORTH_STREAMING { Span::stream_from } else { Span::copy_from };
-        let part = |index: usize| {
-            let (start, len) = (index * PART, PART.min(to.len() - index * PART));
-            copy(to.part(start, len), from.part(start, len));
-        };
-        self.for_each(task, to.len().div_ceil(PART), &part).await;
-    }
-
-    /// Calls `part` with each number below `parts`.
-    pub async fn for_each(&self, task: &Task, parts: usize, part: &(dyn Fn(usize) + Sync)) {
-        let began = task.now();
-        self.share_out(task, parts, part).await;
-        task.note(began, None, || (0, Step::Copy));
-    }
-
-    async fn share_out(&self, task: &Task, parts: usize, part: &(dyn Fn(usize) + Sync)) {
+    /// Calls `part` with each number below `parts`, and `progressed` after each call on this thread.
+    pub async fn for_each(
+        &self,
+        parts: usize,
+        part: &(dyn Fn(usize) + Sync),
+        progressed: impl Fn(),
+    ) {
         if parts <= 1 {
             return (0..parts).for_each(part);
         }
@@ -79,10 +61,11 @@ impl Threads {
             }
         }
         poll_fn(|_| {
-            // Copying here delays the relay of other chunks, so leave it to helpers once they come.
+            // Copying here delays the commands of other chunks, so it is left to the helpers once
+            // one of them has woken up.
             let needed = self.helpers < PLENTY || !work.0.helped.load(Relaxed);
             if needed && work.0.do_part() {
-                task.step();
+                progressed();
             }
             if work.0.done.load(Acquire) == parts { Poll::Ready(()) } else { Poll::Pending }
         })

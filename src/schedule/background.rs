@@ -7,23 +7,23 @@ use std::time::{Duration, Instant};
 
 use super::Scheduler;
 use super::backoff::Backoff;
-use crate::error::{Error, Result};
-use crate::exit::{Inside, watch_for_exit};
-use crate::sync::lock;
+use crate::base::error::{Error, Result};
+use crate::base::exit::{DriverGuard, watch_for_exit};
+use crate::base::sync::lock;
 
 /// For this long after the last submission the thread looks for work by itself, once per
-/// `GLANCE`, so that a short copy need not pay for waking it.
+/// `POLL_INTERVAL`, so that a short copy need not pay for waking it.
 const LINGER: Duration = Duration::from_millis(10);
-const GLANCE: Duration = Duration::from_micros(150);
+const POLL_INTERVAL: Duration = Duration::from_micros(150);
 
-/// How often commands that timed out are asked after.
-const STUCK_GLANCE: Duration = Duration::from_millis(20);
+/// How often commands that timed out are polled.
+const STUCK_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 pub fn start(scheduler: Arc<Scheduler>) -> Result<JoinHandle<()>> {
     watch_for_exit();
     let thread = thread::Builder::new().name("clferry".into()).spawn(move || {
         let _inside = run(&scheduler);
-        scheduler.means.trace.inspect(|trace| trace.flush());
+        scheduler.resources.trace.inspect(|trace| trace.flush());
         // Commands that never ended may still use what their work holds.
         std::mem::forget(std::mem::take(&mut *lock(&scheduler.stuck)));
         drop(scheduler);
@@ -31,29 +31,29 @@ pub fn start(scheduler: Arc<Scheduler>) -> Result<JoinHandle<()>> {
     thread.map_err(|error| Error::Invalid(format!("cannot start the engine's thread: {error}")))
 }
 
-fn enter(scheduler: &Scheduler) -> Inside {
-    // Those who counted on this thread must now drive their work themselves.
-    Inside::enter(|| {
-        let jobs = lock(&scheduler.board).jobs();
-        jobs.iter().for_each(|job| job.rouse());
+fn enter(scheduler: &Scheduler) -> DriverGuard {
+    // When this thread is halted, the waiters that relied on it must drive their own jobs.
+    DriverGuard::enter(|| {
+        let jobs = lock(&scheduler.run_queue).jobs();
+        jobs.iter().for_each(|job| job.wake_waiters());
     })
 }
 
-/// Steps out of the drivers for a rest, and never comes back if the process is exiting.
-fn pause(scheduler: &Scheduler, inside: Inside, rest: impl FnOnce()) -> Inside {
+/// Calls `rest` without the guard, so that exit need not wait. It never returns if exit has begun.
+fn pause(scheduler: &Scheduler, inside: DriverGuard, rest: impl FnOnce()) -> DriverGuard {
     drop(inside);
     rest();
     enter(scheduler)
 }
 
-fn run(scheduler: &Scheduler) -> Inside {
+fn run(scheduler: &Scheduler) -> DriverGuard {
     let mut inside = enter(scheduler);
     let mut backoff = Backoff::new();
     let (mut seen, mut active) = (0, Instant::now());
     loop {
         let any_stuck = scheduler.poll_stuck();
-        if scheduler.deputies.load(SeqCst) == 0
-            && let Some(progressed) = scheduler.drive_unattended()
+        if scheduler.progress_guards.load(SeqCst) == 0
+            && let Some(progressed) = scheduler.drive_unawaited()
         {
             inside = pause(scheduler, inside, || {
                 backoff.rest(progressed).map_or((), thread::park_timeout)
@@ -63,17 +63,21 @@ fn run(scheduler: &Scheduler) -> Inside {
         if scheduler.closed.load(SeqCst) && scheduler.counters().pending == 0 {
             return inside;
         }
-        let nudges = scheduler.nudges.load(SeqCst);
-        if std::mem::replace(&mut seen, nudges) != nudges {
+        let wake_count = scheduler.wake_count.load(SeqCst);
+        if std::mem::replace(&mut seen, wake_count) != wake_count {
             active = Instant::now();
         } else if active.elapsed() < LINGER {
-            inside = pause(scheduler, inside, || thread::park_timeout(GLANCE));
+            inside = pause(scheduler, inside, || thread::park_timeout(POLL_INTERVAL));
         } else {
             scheduler.asleep.store(true, SeqCst);
-            // Whoever nudges after this check sees `asleep`, and wakes us.
-            if scheduler.nudges.load(SeqCst) == seen {
+            // A call of `wake` after this check sees `asleep`, and unparks this thread.
+            if scheduler.wake_count.load(SeqCst) == seen {
                 inside = pause(scheduler, inside, || {
-                    if any_stuck { thread::park_timeout(STUCK_GLANCE) } else { thread::park() }
+                    if any_stuck {
+                        thread::park_timeout(STUCK_POLL_INTERVAL)
+                    } else {
+                        thread::park()
+                    }
                 });
             }
             scheduler.asleep.store(false, SeqCst);

@@ -4,11 +4,11 @@ use std::cell::RefCell;
 use std::sync::Arc;
 
 use super::Scheduler;
-use super::job::{Class, Job, Spec};
-use crate::error::{Error, Result};
-use crate::plan::route::Route;
-use crate::storage::Access;
-use crate::sync::{contain, lock};
+use super::job::{Job, JobClass, JobSpec};
+use crate::base::error::{Error, Result};
+use crate::base::sync::{catch_panic, lock};
+use crate::memory::access::Access;
+use crate::planner::route::Route;
 
 thread_local! {
     static HELD: RefCell<Vec<Access>> = const { RefCell::new(Vec::new()) };
@@ -16,10 +16,12 @@ thread_local! {
 
 /// Refuses work that would wait for a hold of the very thread that submits it.
 pub(super) fn refuse_self_conflict(accesses: &[Access]) -> Result<()> {
-    let clash = |held: &Access| accesses.iter().any(|access| access.conflicts_with(held));
+    let clash = |held: &Access| accesses.iter().any(|access| access.may_conflict_with(held));
     let found = HELD.try_with(|held| held.borrow().iter().find(|held| clash(held)).cloned());
     match found.ok().flatten() {
-        Some(held) => Err(Error::InUse { bytes: held.bytes, holder: "this thread's own closure" }),
+        Some(held) => {
+            Err(Error::InUse { bytes: held.bytes.bounds(), holder: "this thread's own closure" })
+        }
         None => Ok(()),
     }
 }
@@ -37,13 +39,13 @@ impl Scheduler {
         let job = self.add(held(access.clone()), self.task(), None)?;
         self.help_until(&job, None, || job.is_admitted());
 
-        // An exit handler's thread has lost its locals.
+        // In an exit handler, the thread's locals have been destroyed already.
         let _ = HELD.try_with(|held| held.borrow_mut().push(access.clone()));
         // If `inside` unwinds, this outcome stands, and a half-written range is marked.
         let outcome = Err(Error::Panic("in a closure that held host memory".into()));
         let mut hold = Hold { scheduler: self, job, outcome };
         // A copy that timed out may still read these bytes, which `&mut` cannot allow.
-        let shared = access.write && access.root.is_stuck();
+        let shared = access.write && access.allocation.is_stuck();
         let allowed =
             if shared { Err(Error::Stalled { what: "a buffer" }) } else { access.check() };
         let result = allowed.map(|()| inside());
@@ -53,19 +55,29 @@ impl Scheduler {
 
     /// As `hold`, for code that touches no bytes. It cannot fail, so a borrow's end can rely on it.
     pub fn drain(&self, access: Access, inside: impl FnOnce()) {
-        let job = lock(&self.board).add(held(access), self.task(), None);
+        // No work runs in a forked child.
+        if crate::base::process::is_forked() {
+            return inside();
+        }
+        let job = lock(&self.run_queue).add(held(access), self.task(), None);
         while !job.is_admitted() {
-            contain(|| self.help_until(&job, None, || job.is_admitted()));
+            catch_panic(|| self.help_until(&job, None, || job.is_admitted()));
         }
         inside();
-        // As a cancel that spoils nothing, so that it heals nothing either.
+        // This retires the job without changing which ranges are poisoned.
         self.retire(&job, &Err(Error::Cancelled), Some(false));
     }
 }
 
-fn held(access: Access) -> Spec {
+fn held(access: Access) -> JobSpec {
     let accesses = [access].into_iter().collect();
-    Spec { operation: "host access", route: Route::Direct, bytes: 0, class: Class::Held, accesses }
+    JobSpec {
+        operation: "host access",
+        route: Route::Direct,
+        bytes: 0,
+        class: JobClass::Held,
+        accesses,
+    }
 }
 
 impl Drop for Hold<'_> {

@@ -3,32 +3,37 @@
 use std::time::{Duration, Instant};
 
 use super::{Report, Scheduler};
-use crate::error::Result;
-use crate::plan::route::Route;
-use crate::storage::Access;
-use crate::sync::lock;
+use crate::base::error::Result;
+use crate::base::sync::lock;
+use crate::memory::access::Access;
+use crate::planner::route::Route;
 
 impl Scheduler {
     /// Whether work on these bytes would begin at once, and would not be refused.
-    #[cfg(feature = "mpi")]
     pub fn is_clear(&self, access: &Access) -> bool {
-        lock(&self.board).is_clear(access)
+        lock(&self.run_queue).is_clear(access)
     }
 
-    /// Runs `copy`, which must not panic. `None` if its root is in use, or anything is
-    /// unusual about it; a job then deals with it.
+    /// Runs `copy`, which must not panic. `None` means that the allocation is in use or poisoned, or
+    /// that a timeline is being written. The caller then submits a job instead.
     pub fn inline(
         &self,
         access: Access,
         copy: impl FnOnce() -> Result<()>,
     ) -> Option<Result<Report>> {
-        let began = self.means.trace.is_none().then(Instant::now)?;
-        let ticket = lock(&self.board).add_inline(&access)?;
-        let (outcome, bytes) = (copy(), access.bytes.len());
-        if lock(&self.board).retire_inline(ticket, access, &outcome) {
-            self.nudge(true);
+        let began = self.resources.trace.is_none().then(Instant::now)?;
+        let id = lock(&self.run_queue).add_inline(&access)?;
+        let (outcome, bytes) = (copy(), access.bytes.bounds().len());
+        if lock(&self.run_queue).retire_inline(id, access, &outcome) {
+            self.wake(true);
         }
         let (elapsed, queued) = (began.elapsed(), Duration::ZERO);
-        Some(outcome.map(|()| Report { route: Route::Direct, bytes, elapsed, queued }))
+        Some(outcome.map(|()| Report {
+            route: Route::Direct,
+            bytes,
+            link_bytes: bytes,
+            elapsed,
+            queued,
+        }))
     }
 }

@@ -9,13 +9,14 @@ use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
-use crate::error::Result;
-use crate::plan::order::Ticket;
-use crate::plan::route::Route;
-use crate::route::Task;
-use crate::storage::Access;
-use crate::sync::{contain, lock};
-use crate::trace::Whole;
+use crate::base::error::Result;
+use crate::base::sync::{catch_panic, lock};
+use crate::base::timeout::Timeout;
+use crate::memory::access::Access;
+use crate::planner::order::JobId;
+use crate::planner::route::Route;
+use crate::route::task::Task;
+use crate::trace::TransferSpan;
 
 /// What a finished transfer did.
 #[derive(Debug, Clone, Copy)]
@@ -25,6 +26,9 @@ pub struct Report {
     pub route: Route,
     /// The bytes that it moved.
     pub bytes: usize,
+    /// What its route carried for them, which is less than `bytes` if they were
+    /// [compressed](crate::Compression).
+    pub link_bytes: usize,
     /// Wall time from submission to the end.
     pub elapsed: Duration,
     /// The part of `elapsed` before it could begin, spent behind other work.
@@ -33,10 +37,10 @@ pub struct Report {
 
 pub type Work = Pin<Box<dyn Future<Output = Result<()>> + Send>>;
 
-/// Jobs of one class take turns at a bounded number of running places. That keeps polling cheap,
-/// and lets no class hold up another.
+/// Only a limited number of jobs of one class run at once. That keeps polling cheap, and no class
+/// can hold up another.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Class {
+pub enum JobClass {
     Copy {
         from: u64,
         to: u64,
@@ -50,13 +54,13 @@ pub enum Class {
     Held,
 }
 
-impl Class {
+impl JobClass {
     /// Lengths in one class differ by less than sixteen times, or are all under a MiB.
     pub fn copy(from: u64, to: u64, bytes: usize) -> Self {
         Self::Copy { from, to, size: (bytes >> 20).checked_ilog2().map_or(0, |log| 1 + log / 4) }
     }
 
-    pub fn places(self) -> usize {
+    pub fn max_running(self) -> usize {
         match self {
             Self::Copy { .. } => 8,
             Self::Kernel(_) => 16,
@@ -66,28 +70,28 @@ impl Class {
 }
 
 #[derive(Clone)]
-pub struct Spec {
+pub struct JobSpec {
     /// For errors: "copy", "upload" and so on.
     pub operation: &'static str,
     pub route: Route,
     pub bytes: usize,
-    pub class: Class,
+    pub class: JobClass,
     pub accesses: SmallVec<[Access; 2]>,
 }
 
 pub struct Job {
-    pub spec: Spec,
+    pub spec: JobSpec,
     pub task: Arc<Task>,
-    pub(super) ticket: Ticket,
+    pub(super) id: JobId,
     pub(super) submitted: Instant,
     /// Whoever holds this lock is the one thread that drives the job.
     pub(super) body: Mutex<Body>,
     /// Threads that wait for the job and drive it themselves.
-    pub(super) attendants: AtomicUsize,
+    pub(super) waiters: AtomicUsize,
     admitted: AtomicBool,
-    /// Set under the lock of `notice`, so that nobody goes to sleep just after it.
+    /// Set under the lock of `sleepers`, so that nobody goes to sleep just after it.
     outcome: OnceLock<Result<Report>>,
-    notice: Mutex<Notice>,
+    sleepers: Mutex<Sleepers>,
     changed: Condvar,
 }
 
@@ -95,30 +99,31 @@ pub struct Body {
     /// `None` once the work has ended, or was cancelled before it began.
     pub work: Option<Work>,
     pub began: Option<Instant>,
-    pub last_step: Instant,
+    /// Runs while the work waits for a device that does not answer.
+    pub stall: Option<Timeout>,
     /// Set by a cancel that came before the beginning: whether the destination counts as damaged.
-    pub withdrawn: Option<bool>,
+    pub cancelled_early: Option<bool>,
 }
 
 #[derive(Default)]
-struct Notice {
-    sleepers: usize,
+struct Sleepers {
+    count: usize,
     wakers: SmallVec<[Waker; 1]>,
 }
 
 impl Job {
-    pub(super) fn new(spec: Spec, task: Arc<Task>, work: Option<Work>, ticket: Ticket) -> Self {
+    pub(super) fn new(spec: JobSpec, task: Arc<Task>, work: Option<Work>, id: JobId) -> Self {
         let submitted = Instant::now();
         Self {
             spec,
             task,
-            ticket,
+            id,
             submitted,
-            body: Mutex::new(Body { work, began: None, last_step: submitted, withdrawn: None }),
-            attendants: AtomicUsize::new(0),
+            body: Mutex::new(Body { work, began: None, stall: None, cancelled_early: None }),
+            waiters: AtomicUsize::new(0),
             admitted: AtomicBool::new(false),
             outcome: OnceLock::new(),
-            notice: Mutex::default(),
+            sleepers: Mutex::default(),
             changed: Condvar::new(),
         }
     }
@@ -144,18 +149,18 @@ impl Job {
         self.outcome.get().cloned()
     }
 
-    /// The outcome, or else a promise to wake `waker` when there is one.
+    /// The outcome if there is one. Otherwise `waker` is kept, and is woken when the job ends.
     pub fn outcome_or_wake(&self, waker: &Waker) -> Option<Result<Report>> {
-        let mut notice = lock(&self.notice);
-        if !self.has_ended() && !notice.wakers.iter().any(|known| known.will_wake(waker)) {
-            notice.wakers.push(waker.clone());
+        let mut sleepers = lock(&self.sleepers);
+        if !self.has_ended() && !sleepers.wakers.iter().any(|known| known.will_wake(waker)) {
+            sleepers.wakers.push(waker.clone());
         }
         self.outcome()
     }
 
     pub(super) fn admit(&self) {
         self.admitted.store(true, Release);
-        if self.spec.class == Class::Held && lock(&self.notice).sleepers > 0 {
+        if self.spec.class == JobClass::Held && lock(&self.sleepers).count > 0 {
             self.changed.notify_all();
         }
     }
@@ -163,11 +168,13 @@ impl Job {
     pub(super) fn publish(&self, outcome: Result<()>, began: Option<Instant>) {
         let (route, bytes, elapsed) = (self.route(), self.spec.bytes, self.submitted.elapsed());
         let began = self.task.late_start.get().copied().or(began);
-        let queued = began.map_or(elapsed, |began| began - self.submitted);
+        let queued = began.map_or(elapsed, |began| began.saturating_duration_since(self.submitted));
         // A fence's copy is a job of its own.
-        if let Some(trace) = self.task.means.trace.filter(|_| self.spec.class != Class::Fence) {
+        if let Some(trace) =
+            self.task.resources.trace.filter(|_| self.spec.class != JobClass::Fence)
+        {
             let (id, operation, submitted) = (self.task.id, self.spec.operation, self.submitted);
-            trace.transfer(Whole {
+            trace.transfer(TransferSpan {
                 id,
                 operation,
                 route,
@@ -177,30 +184,32 @@ impl Job {
                 error: outcome.as_ref().err(),
             });
         }
-        let notice = lock(&self.notice);
-        self.outcome.get_or_init(|| outcome.map(|()| Report { route, bytes, elapsed, queued }));
-        self.wake(notice);
+        let sleepers = lock(&self.sleepers);
+        let link_bytes = bytes.saturating_sub(self.task.saved_bytes());
+        self.outcome
+            .get_or_init(|| outcome.map(|()| Report { route, bytes, link_bytes, elapsed, queued }));
+        self.wake(sleepers);
     }
 
-    /// Has all who wait for it look again.
-    pub(super) fn rouse(&self) {
-        self.wake(lock(&self.notice));
+    /// Wakes the threads and futures that wait for the job, so that they check it again.
+    pub(super) fn wake_waiters(&self) {
+        self.wake(lock(&self.sleepers));
     }
 
-    fn wake(&self, mut notice: MutexGuard<'_, Notice>) {
-        let (wakers, sleepers) = (std::mem::take(&mut notice.wakers), notice.sleepers);
-        drop(notice);
-        if sleepers > 0 {
+    fn wake(&self, mut sleepers: MutexGuard<'_, Sleepers>) {
+        let (wakers, count) = (std::mem::take(&mut sleepers.wakers), sleepers.count);
+        drop(sleepers);
+        if count > 0 {
             self.changed.notify_all();
         }
-        wakers.into_iter().for_each(|waker| contain(|| waker.wake()));
+        wakers.into_iter().for_each(|waker| catch_panic(|| waker.wake()));
     }
 
     /// Sleeps for at most `time`, unless `enough` holds or comes to hold.
     pub(super) fn sleep(&self, time: Duration, enough: impl Fn() -> bool) {
-        let mut notice = lock(&self.notice);
-        notice.sleepers += 1;
-        let woken = self.changed.wait_timeout_while(notice, time, |_| !enough());
-        woken.unwrap_or_else(std::sync::PoisonError::into_inner).0.sleepers -= 1;
+        let mut sleepers = lock(&self.sleepers);
+        sleepers.count += 1;
+        let woken = self.changed.wait_timeout_while(sleepers, time, |_| !enough());
+        woken.unwrap_or_else(std::sync::PoisonError::into_inner).0.count -= 1;
     }
 }

@@ -17,6 +17,60 @@ fn devices_are_listed_with_what_is_known_of_them_past_a_broken_platform() {
 }
 
 #[test]
+fn devices_lists_all_that_a_selector_fits() {
+    for (selector, count) in [("PoCL", 2), ("cpu", 2), ("pocl:1", 1)] {
+        assert_eq!(results(&mut clferry(&format!("devices {selector} --json")), 0).len(), count);
+    }
+}
+
+#[test]
+fn a_table_explains_each_of_its_methods_and_ends_with_a_verdict() {
+    let cases =
+        "copy,exchange,cold,host,rect,batch,feed,collective,backlog,contexts --collectives reduce";
+    let (out, _) = run(
+        layered(
+            &mut clferry(&format!("bench --sizes 64 --no-calibration --case {cases}")),
+            "set gpus 1",
+        ),
+        0,
+    );
+    let blocks: Vec<_> = out.split("\n\n").collect();
+    let tables: Vec<_> = blocks
+        .windows(3)
+        .filter(|blocks| blocks[0].lines().next().unwrap().ends_with("speed-up     data"))
+        .collect();
+    assert_eq!(tables.len(), 10, "{out}");
+    for blocks in tables {
+        for row in blocks[0].lines().skip(1) {
+            let method = row.split("  ").filter(|cell| !cell.is_empty()).nth(2).unwrap().trim();
+            assert!(
+                blocks[1].contains(&format!("  {method} ")) && row.ends_with("correct"),
+                "{row}\n{}",
+                blocks[1]
+            );
+        }
+        assert!(
+            blocks[2].starts_with("Verdict: against ") || blocks[2].starts_with("At 64 B, "),
+            "{}",
+            blocks[2]
+        );
+    }
+    let discarded: Vec<_> =
+        blocks[blocks.len() - 3].lines().map(|row| row.contains("not counted")).collect();
+    assert_eq!(discarded, [&[false; 7][..], &[true; 2]].concat(), "{out}");
+}
+
+#[test]
+fn the_exchange_and_the_first_copy_are_verified() {
+    for case in ["exchange", "cold"] {
+        let mut bench = clferry(&format!("bench --case {case} --sizes 4k --no-calibration --json"));
+        let rows =
+            results(layered(&mut bench, "set gpus 2; drop clEnqueueWriteBuffer device=1"), 1);
+        assert!(!rows.is_empty() && rows.iter().all(|row| row["verified"] == false));
+    }
+}
+
+#[test]
 fn with_no_driver_every_command_says_what_to_install() {
     for command in ["devices", "devices --json", "check", "bench"] {
         let (out, err) = run(clferry(command).env("OCL_ICD_VENDORS", "/nonexistent/"), 1);
@@ -70,16 +124,51 @@ fn a_closed_pipe_is_no_panic() {
 #[test]
 fn check_covers_every_pair_route_and_kind_of_host_memory() {
     let rows = results(layered(&mut clferry("check --json"), "set gpus 1"), 0);
-    assert!(rows.iter().all(|row| row["verified"] == true && row["copies"] == 14));
-    assert_eq!(column(&rows, "method"), ["copy", "copy-pinned", "pageable", "pinned"]);
-    let copies = rows.iter().filter(|row| row["method"] == "copy");
-    let copies: Vec<_> = copies
-        .map(|row| format!("{}{}{}", row["from"], row["to"], row["route"]).replace('"', ""))
-        .collect();
-    assert_eq!(
-        copies.join(" "),
-        "00staged 01staged 10staged 11staged 00local 11local 01mapped 10mapped 11mapped"
-    );
+    assert!(rows.iter().all(|row| row["verified"] == true));
+    let (host, packed) =
+        ("host>0 0>host host>1 1>host", "00staged 01staged 10staged 11staged 00local 11local");
+    let mapped = "01mapped 10mapped 11mapped";
+    let table = [
+        ("copy", format!("{packed} {mapped}"), 14),
+        ("copy-pinned", "01mapped 10mapped".into(), 14),
+        ("pageable", host.into(), 14),
+        ("pinned", host.into(), 14),
+        ("rect", format!("{packed} {host}"), 7),
+        ("batch", format!("{packed} {host}"), 3),
+        ("sub-buffer", format!("{packed} {mapped} {host}"), 3),
+        ("compressed", "00staged 01staged 10staged 11staged".into(), 4),
+    ];
+    assert_eq!(column(&rows, "method").len(), table.len());
+    for (method, expected, least_copies) in table {
+        let of_method = || rows.iter().filter(|row| row["method"] == method);
+        let describe =
+            |row: &Value| match ["from", "to", "route"].map(|of| row[of].as_str().unwrap()) {
+                [from @ "host", to, _] | [from, to @ "host", _] => format!("{from}>{to}"),
+                between_devices => between_devices.concat(),
+            };
+        assert_eq!(of_method().map(describe).collect::<Vec<_>>().join(" "), expected, "{method}");
+        assert!(of_method().all(|row| row["copies"].as_u64() >= Some(least_copies)), "{method}");
+    }
+}
+
+#[test]
+fn check_ends_with_what_passed_what_failed_and_what_to_do() {
+    let check = |orders, code| run(layered(&mut clferry("check --from 0 --to 0"), orders), code).0;
+    let out = check("", 0);
+    assert!(out.contains("every byte was right") && out.contains("cuda-peer, amd-peer"), "{out}");
+
+    // Only rectangles and batches need kernels.
+    let out = check("drop NDRange", 1);
+    for words in [
+        "copies between devices  all 3 passed",
+        "rectangles              4 of 4 FAILED",
+        "batches                 4 of 4 FAILED",
+        "sub-buffers             4 of 5 FAILED",
+        "rect from the host to device 0: a rectangle of 4 × 3000 × 1 bytes",
+        "Plain copies passed",
+    ] {
+        assert!(out.contains(words), "{words}: {out}");
+    }
 }
 
 #[test]
@@ -149,7 +238,14 @@ fn the_environment_forces_a_route_or_is_refused() {
 #[test]
 fn the_other_cases_verify_against_their_own_baselines() {
     let table = [
-        ("host", "100k", vec!["clferry", "driver"], 4),
+        ("host", "100k", vec!["clferry", "driver"], 8),
+        (
+            "exchange",
+            "5001",
+            vec!["by-hand-pageable", "by-hand-pinned", "clferry", "clferry-start-wait"],
+            16,
+        ),
+        ("cold", "5001", vec!["by-hand-pageable", "clferry"], 2),
         ("rect", "1M", vec!["clferry", "pinned-serial"], 6),
         ("batch", "10", vec!["clferry", "clferry-unprepared", "per-piece"], 5),
         ("backlog", "95", vec!["clferry", "clferry-in-tenths"], 2),

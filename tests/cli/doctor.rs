@@ -40,11 +40,11 @@ fn doctor(root: &Path, arguments: &str, orders: &str) -> Command {
     command
 }
 
-/// Without the one that depends on how busy the machine is.
+/// Without those that depend on how fast and how busy the machine is.
 fn kinds(report: &Value) -> Vec<&str> {
     let mut kinds = column(report["findings"].as_array().unwrap(), "kind");
     assert_eq!(kinds.contains(&"no-cuda"), !cfg!(feature = "cuda"));
-    kinds.retain(|kind| !["below-ceiling", "no-cuda"].contains(kind));
+    kinds.retain(|kind| !["below-ceiling", "slow-link", "no-cuda"].contains(kind));
     kinds
 }
 
@@ -115,11 +115,11 @@ fn what_cannot_be_read_is_unknown_and_a_lone_gpu_meets_itself() {
     let (out, _) = run(&mut doctor(&root, "", "set gpus 1"), 0);
     assert_eq!(
         (
-            out.matches("unknown now, unknown at most").count(),
+            out.matches("link          unknown\n").count(),
             out.matches("NUMA node     unknown").count()
         ),
-        (2, 2),
-        "{out}"
+        (1, 1),
+        "only the GPU has a link: {out}"
     );
     assert!(
         out.contains("from 0 to 0, two contexts on the same GPU") && !out.contains("from 1 to 1")
@@ -150,4 +150,43 @@ fn in_json_every_unknown_is_null() {
     assert_eq!(report["pairs"][0]["pool_pinned"], json!([null, null]));
     let (out, _) = run(&mut doctor(&root, "", orders), 1);
     assert!(out.contains("source: unknown; destination: unknown"), "{out}");
+}
+
+#[test]
+fn with_no_driver_and_no_card_the_missing_driver_is_the_problem() {
+    let root = folder("empty");
+    let without_driver = |arguments| {
+        let mut command = doctor(&root, arguments, "");
+        command.env("OCL_ICD_VENDORS", &root);
+        command
+    };
+    let (out, _) = run(&mut without_driver(""), 1);
+    assert!(out.contains("No OpenCL device was found") && !out.contains("No problem"), "{out}");
+    assert_eq!(document(&mut without_driver("--json"), 1)["findings"][0]["kind"], "no-driver");
+}
+
+#[cfg(feature = "cuda")]
+#[test]
+fn a_restrictive_compute_mode_is_named_with_its_remedy() {
+    // Contexts fail, as they do on a GPU that is prohibited or taken. The third GPU is CUDA's alone.
+    let mut command = doctor(&folder("modes"), "--json", "set gpus 2; fail clCreateContext");
+    let settings = "gpus=3 exclusive:0 prohibited:2";
+    let report = document(support::cuda::with_stand_in(&mut command, settings), 1);
+    let findings = report["findings"].as_array().unwrap().iter();
+    let modes: Vec<_> = findings.filter(|finding| finding["kind"] == "compute-mode").collect();
+    assert_eq!(modes.len(), 2, "{modes:?}");
+    for (finding, words) in modes.iter().zip(["0 is in exclusive-process", "2 is in prohibited"]) {
+        assert!(finding["problem"].as_str().unwrap().contains(words), "{finding}");
+        assert!(finding["remedy"].as_str().unwrap().contains("nvidia-smi"));
+    }
+}
+
+#[test]
+fn a_slow_link_between_cards_suggests_compression() {
+    let root = machine("slow", "unlimited");
+    let slow_cards = format!("{NVIDIA}; delay clEnqueueReadBuffer min=16000000 us=5000");
+    for (orders, advised) in [(&slow_cards[..], true), ("", false)] {
+        let (out, _) = run(&mut doctor(&root, "", orders), 0);
+        assert_eq!(out.contains("CLFERRY_COMPRESS=auto"), advised, "{out}");
+    }
 }

@@ -14,6 +14,10 @@ fn a_shape_is_a_stable_name_with_its_count_beside_it() {
     let table = [
         ("rect --sizes 4000".into(), vec![("x-face", 10), ("y-face", 10), ("z-face", 10)]),
         ("batch --sizes 4".into(), vec![("pieces", 4096), ("slices", 1000)]),
+        (
+            "exchange --sizes 4".into(),
+            vec![("faces", 1), ("faces-after-kernel", 1), ("faces", 3), ("faces-after-kernel", 3)],
+        ),
         ("backlog --sizes 20".into(), vec![("pending", 20)]),
         ("feed --sizes 4k".into(), vec![("batches", 32)]),
         (
@@ -38,7 +42,7 @@ fn a_shape_is_a_stable_name_with_its_count_beside_it() {
 
 #[test]
 fn what_does_not_apply_to_a_row_is_null_and_never_empty_text() {
-    let arguments = "--case copy,host,contexts --all-pairs --sizes 4k --json";
+    let arguments = "--case copy,cold,contexts --all-pairs --sizes 4k --json";
     for row in results(&mut clferry(&format!("{BENCH} {arguments}")), 0) {
         let in_matrix = row["case"] == "all-pairs";
         assert_eq!(
@@ -74,7 +78,7 @@ fn a_soak_says_which_devices_ran() {
 #[test]
 fn the_docs_name_every_field_method_and_shape_that_is_printed() {
     let docs = [include_str!("../../docs/command-line.md"), include_str!("../../docs/contexts.md")];
-    let cases = "copy,host,rect,batch,feed,collective,contexts,backlog --collectives all-reduce";
+    let cases = "copy,exchange,cold,host,rect,image,batch,feed,collective,contexts,backlog --collectives all-reduce";
     let bench = format!("{BENCH} --case {cases} --all-pairs --sizes 64");
     for command in [&bench, "check", "check --soak 0.1s", "devices"] {
         for row in results(layered(clferry(command).arg("--json"), "set gpus 1"), 0) {

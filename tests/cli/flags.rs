@@ -66,3 +66,14 @@ fn a_run_that_fails_makes_no_page_and_keeps_an_old_one() {
         assert_eq!(std::fs::read_to_string(&old).unwrap(), "kept");
     }
 }
+
+#[test]
+fn a_comma_inside_a_number_still_makes_a_list_and_gets_a_note() {
+    let bench =
+        |sizes| clferry(&format!("bench --case host --no-calibration --csv --sizes {sizes}"));
+    let (out, err) = run(&mut bench("1,024"), 0);
+    assert!(out.contains(",host,0,1,") && out.contains(",host,0,24,"), "{out}");
+    assert!(err.contains("1 B and 24 B") && err.contains("If you meant 1024"), "{err}");
+    assert!(run(&mut bench("1,000"), 2).1.contains("thousands separator"));
+    assert!(!run(&mut bench("1B,24B"), 0).1.contains("comma"));
+}

@@ -5,6 +5,7 @@
 mod support;
 
 mod basics;
+mod compress;
 mod doctor;
 mod fields;
 mod flags;

@@ -82,7 +82,7 @@ fn a_method_that_moves_nothing_is_caught_and_cannot_win() {
 
 #[test]
 fn methods_with_no_common_context_are_named_as_skipped_before_the_verdict() {
-    // The two sites get the first two contexts.
+    // The two contexts get the first two contexts.
     let (out, _) = run(layered(&mut clferry(CONTEXTS), "fail clCreateContext nth=3"), 0);
     assert_eq!(out.matches("Skipped single-context-").count(), 4, "{out}");
     assert!(out.lines().last().unwrap().starts_with("At 64 KiB, use a context each"), "{out}");
@@ -111,7 +111,7 @@ fn the_page_stands_alone_and_device_names_stay_text_in_it_and_in_csv() {
         (folder("html").join("report.html"), "set gpus 1; set name =1+<script>&\"x\",y");
     let mut command = clferry("bench --sizes 4K,64K --no-calibration --csv --html");
     let (out, _) = run(layered(command.arg(&page), orders), 0);
-    assert!(out.lines().nth(1).unwrap().ends_with(r#""'=1+<script>&""x"",y""#), "{out}");
+    assert!(out.lines().nth(1).unwrap().ends_with(r#""'=1+<script>&""x"",y","#), "{out}");
     let page = std::fs::read_to_string(page).unwrap();
     assert_eq!(page.matches("<svg").count(), 6);
     assert!(

@@ -272,3 +272,28 @@ fn an_estimate_names_the_route_and_grows_with_the_size() {
     assert_eq!(engine.copy(&x, &y).unwrap().wait().unwrap().route, long.route);
     assert_eq!(engine.estimate(&a, &a, MIB).unwrap().route, Route::Local);
 }
+
+#[test]
+fn the_work_of_a_prefetch_does_not_grow_with_those_that_are_pending() {
+    // This thread's own CPU time does not depend on what else the machine is doing.
+    let cpu_seconds = || {
+        let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+        // SAFETY: it is given a valid place for the result.
+        unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &raw mut time) };
+        time.tv_sec as f64 + time.tv_nsec as f64 * 1e-9
+    };
+    let ((engine, a, b), data) = (setup(), noise(1, 6000));
+    let mut replica = engine.replica::<u8>(data.len()).unwrap();
+    replica.read(&b, ..).unwrap();
+    let gate = Gate::before_writing(&engine, &replica.overwrite(&a, ..).unwrap(), &data);
+    let mut cost_of = |tiles: std::ops::Range<usize>| {
+        let began = cpu_seconds();
+        tiles.for_each(|tile| replica.prefetch(&b, tile..=tile).unwrap());
+        cpu_seconds() - began
+    };
+    let costs: Vec<_> = (0..60).map(|step| cost_of(100 * step..100 * (step + 1))).collect();
+    gate.open();
+    assert_holds(&replica.read(&b, ..).unwrap(), &data);
+    let least = |costs: &[f64]| costs.iter().copied().fold(f64::MAX, f64::min);
+    assert!(least(&costs[50..]) < 4.0 * least(&costs[..10]), "{costs:?}");
+}

@@ -1,7 +1,8 @@
 //! A feed prepares a bounded number of batches ahead, and stops cleanly.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::SeqCst;
 
 use clferry::{Device, Error, Feed};
 

@@ -43,7 +43,7 @@ fn the_future_wakes_its_task_with_no_runtime() {
     let (waker, woken) = signal();
     assert!(task.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
     gate.open();
-    woken.recv_timeout(PATIENCE).unwrap();
+    woken.recv_timeout(DEADLINE).unwrap();
     let ended = task.as_mut().poll(&mut Context::from_waker(&waker));
     assert!(matches!(ended, Poll::Ready(Ok(report)) if report.bytes == MIB));
 }
@@ -69,7 +69,7 @@ fn a_transfer_outlives_its_engine_devices_and_source() {
     let copy = engine.copy(&x, &y).unwrap();
     drop((engine, a, b, x, y));
     gate.open();
-    assert_eq!(copy.wait_timeout(PATIENCE).unwrap().unwrap().bytes, data.len());
+    assert_eq!(copy.wait_timeout(DEADLINE).unwrap().unwrap().bytes, data.len());
 }
 
 #[test]
@@ -79,7 +79,7 @@ fn a_cancel_before_the_start_ends_at_once_and_keeps_the_old_contents() {
     let gate = Gate::before_writing(&engine, &x, &[1; 4]);
     let copy = engine.copy(&x, &y).unwrap();
     copy.cancel();
-    assert!(matches!(copy.wait_timeout(PATIENCE), Some(Err(Error::Cancelled))));
+    assert!(matches!(copy.wait_timeout(DEADLINE), Some(Err(Error::Cancelled))));
     gate.open();
     assert_holds(&y, &[9; 4]);
 }

@@ -13,7 +13,7 @@ fn ranges_outside_a_buffer_are_refused() {
     let x = a.alloc::<u32>(10).unwrap();
     let error = x.slice(4..11).unwrap_err();
     assert!(matches!(error, Error::OutOfBounds { start: 4, end: 11, len: 10, .. }));
-    assert_eq!(error.to_string(), "range 4..11 does not lie within a buffer of length 10");
+    assert_eq!(error.to_string(), "range 4..11 does not lie within a buffer of 10 elements");
     let reversed = (Bound::Included(5), Bound::Excluded(4));
     assert!(matches!(x.slice(reversed), Err(Error::OutOfBounds { .. })));
     assert!(matches!(x.slice(11..), Err(Error::OutOfBounds { .. })));

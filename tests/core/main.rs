@@ -6,11 +6,14 @@
 mod support;
 
 mod collectives;
+mod compression;
 mod copies;
+mod exchanges;
 mod feeds;
 mod handles;
 mod host;
 mod input;
 mod kernels;
+mod layers;
 mod ordering;
 mod shapes;

@@ -35,7 +35,7 @@ fn work_on_other_bytes_of_the_same_buffer_does_not_wait() {
     let gate = Gate::before_writing(&engine, &x.slice(..4).unwrap(), &[2; 4]);
     let [held, free] = [0..4, 4..8]
         .map(|r| engine.copy(&x.slice(r.clone()).unwrap(), &y.slice(r).unwrap()).unwrap());
-    free.wait_timeout(PATIENCE).unwrap().unwrap();
+    free.wait_timeout(DEADLINE).unwrap().unwrap();
     assert!(held.try_wait().is_none());
     gate.open();
     assert_holds(&y, &[2, 2, 2, 2, 1, 1, 1, 1]);

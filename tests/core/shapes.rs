@@ -240,3 +240,20 @@ fn a_batch_holds_its_stated_number_of_pieces_and_refuses_one_more() {
         assert_holds(&y, &(0..MOST).map(|i| data[place(i)]).collect::<Vec<_>>());
     }
 }
+
+#[test]
+fn rows_too_wide_for_one_work_item_arrive_whole() {
+    let (engine, a, b) = setup();
+    // An origin that makes rows wrap around the pitch rules out the drivers' rectangle commands.
+    for width in [58_835, 200_001] {
+        let (pitch, rows) = (width + 13, 3);
+        let (data, grid) = (noise(9, (rows + 1) * pitch), Grid::rows(pitch).at([21, 0, 0]));
+        let (x, y) = (a.upload(&data).unwrap(), b.alloc(data.len()).unwrap());
+        engine.copy_rect(&x, grid, &y, grid.at([22, 0, 0]), [width, rows, 1]).unwrap();
+        let mut expected = vec![0; data.len()];
+        for start in (0..rows).map(|row| row * pitch + 21) {
+            expected[start + 1..][..width].copy_from_slice(&data[start..][..width]);
+        }
+        assert_holds(&y, &expected);
+    }
+}

@@ -20,7 +20,7 @@ fn a_failed_enqueued_copy_completes_normally_and_is_printed_and_returned_once() 
         }
         return;
     }
-    let (ferry, [a, b]) = (Ferry::new(&[]), sites(0));
+    let (ferry, [a, b]) = (Ferry::new(&[]), app_contexts(0));
     let (x, y) = (a.buffer(0, &[1; 8]), b.buffer(0, &[2; 8]));
     let (src, dst) = ((&a, &x, 0), (&b, &y, 0));
     let reporters: [&dyn Fn() -> i32; 3] =
@@ -42,7 +42,7 @@ fn a_failed_enqueued_copy_completes_normally_and_is_printed_and_returned_once() 
 layered_test!(
     "",
     fn a_failed_event_in_the_wait_list_fails_the_copy_and_writes_nothing() {
-        let (ferry, [a, b]) = (Ferry::new(&[]), sites(0));
+        let (ferry, [a, b]) = (Ferry::new(&[]), app_contexts(0));
         let (x, y, gate) = (a.buffer(0, &[1; 8]), b.buffer(0, &[2; 8]), a.user_event());
         let _copied = ferry.enqueue((&a, &x, 0), (&b, &y, 0), 8, &[&gate]).unwrap();
         gate.set(-1);
@@ -57,19 +57,30 @@ layered_test!(
 layered_test!(
     "",
     fn whichever_call_fails_while_fencing_the_queues_stay_open() {
-        let (ferry, [a, b]) = (Ferry::new(&[]), sites(0));
-        let (x, y) = (a.buffer(0, &[1; 8]), b.buffer(0, &[2; 8]));
-        for nth in 1.. {
-            tell(&format!("fail * nth={nth}"));
-            let code = ferry
-                .enqueue((&a, &x, 0), (&b, &y, 0), 8, &[])
-                .map_or_else(|code| code, |_| ferry.finish());
-            tell("clear");
-            assert_eq!(a.read(&x, 8), [1; 8]);
-            if count("fired") < nth {
-                return assert!(nth > 10 && code == 0 && b.read(&y, 8) == [1; 8]);
+        let (ferry, [a, b]) = (Ferry::new(&[]), app_contexts(0));
+        let (x, y) = (a.buffer(0, &vec![1; 2 * MIB]), b.buffer(0, &vec![2; 2 * MIB]));
+        for len in [2 * MIB, 8] {
+            for nth in 1.. {
+                let fired = count("fired");
+                b.fill(&y, 8, 2, None);
+                b.read(&y, 8);
+                tell(&format!("fail * nth={nth}"));
+                let code = ferry
+                    .enqueue((&a, &x, 0), (&b, &y, 0), len, &[])
+                    .map_or_else(|code| code, |_| ferry.finish());
+                tell("clear");
+                let (at_source, arrived) = (a.read(&x, 8), b.read(&y, 8) == [1; 8]);
+                assert_eq!(at_source, [1; 8]);
+                if count("fired") == fired {
+                    assert!(nth > 8 && code == 0 && arrived);
+                    break;
+                }
+                // A short copy that cannot tell whether the queues are idle goes behind barriers.
+                assert!(
+                    code == CL_OUT_OF_RESOURCES || (len, code, arrived) == (8, 0, true),
+                    "{len} {nth}"
+                );
             }
-            assert_eq!((code, b.read(&y, 8).len()), (CL_OUT_OF_RESOURCES, 8), "{nth}");
         }
     }
 );
@@ -77,7 +88,7 @@ layered_test!(
 layered_test!(
     "set platform Unheard Of",
     fn on_an_untested_driver_an_enqueued_copy_blocks_and_uses_no_barrier() {
-        let (ferry, [a, b]) = (Ferry::new(&[]), sites(0));
+        let (ferry, [a, b]) = (Ferry::new(&[]), app_contexts(0));
         let (x, y) = (a.buffer(0, &[1; 8]), b.buffer(0, &[2; 8]));
         let filled = a.fill(&x, 8, 3, None);
         let _copied = ferry.enqueue((&a, &x, 0), (&b, &y, 0), 8, &[&filled]).unwrap();
@@ -91,21 +102,21 @@ layered_test!(
     fn contexts_made_in_a_loop_do_not_pile_up_and_forgetting_frees_one() {
         let (ferry, devices) = (Ferry::new(&[1, 65536]), raw_devices());
         let round = |byte: u8, forget: bool| {
-            let [a, b] = devices.map(|device| Site::new(&[device], 0));
+            let [a, b] = devices.map(|device| AppContext::new(&[device], 0));
             let (x, y) = (a.buffer(CL_MEM_HOST_NO_ACCESS, &[byte; 8]), ferry.alloc(&b, 8, None));
             assert_eq!(
                 (ferry.copy((&a, &x, 0), (&b, &y, 0), 8), b.read(&y, 8)),
                 (0, vec![byte; 8])
             );
-            [a, b].iter().filter(|_| forget).for_each(|site| ferry.forget(site));
+            [a, b].iter().filter(|_| forget).for_each(|context| ferry.forget(context));
             drop((x, y));
             live()
         };
         let settled = round(0, true);
-        assert_eq!(settled[0], 1, "only the pool's own context is left");
+        assert_eq!(settled[0], 0, "no context is left");
         assert!((1..20).all(|byte| round(byte, true) == settled));
         let flat: Vec<_> = (0..60).map(|byte| round(byte, false)).collect();
-        assert!(flat[10..].iter().all(|&live| live == flat[10]) && flat[10][0] == 9, "{flat:?}");
+        assert!(flat[10..].iter().all(|&live| live == flat[10]) && flat[10][0] == 8, "{flat:?}");
         drop(ferry);
         assert_eq!(live(), [0; 6]);
     }
@@ -114,7 +125,7 @@ layered_test!(
 layered_test!(
     "set gpus 1",
     fn a_buffer_pinned_for_a_gpu_takes_one_hop_and_its_memory_is_freed_with_it() {
-        let (ferry, [gpu, cpu]) = (Ferry::new(&[]), sites(0));
+        let (ferry, [gpu, cpu]) = (Ferry::new(&[]), app_contexts(0));
         let data = noise(1, 8 * MIB);
         let (x, y) = (gpu.buffer(0, &data), ferry.alloc(&cpu, data.len(), Some(&gpu)));
         let pinnings = count("pinning");
@@ -144,12 +155,17 @@ layered_test!(
             let code = unsafe { clCreateSubDevices(root, one_unit.as_ptr(), 1, part, &mut 0) };
             assert_eq!(code, 0);
         }
-        let (first, wide) = (Site::new(&[root], 0), Site::new(&parts, 0));
+        let (first, wide) = (AppContext::new(&[root], 0), AppContext::new(&parts, 0));
         let (x, y) = (first.buffer(0, &noise(1, 9)), wide.buffer(0, &[0; 9]));
         let on_parts = parts.map(|part| wide.sibling(part));
         let round = || {
-            for (at, site) in on_parts.iter().enumerate() {
-                assert_eq!(ferry.copy((&first, &x, at), (site, &y, at), 1), 0, "{}", last_error());
+            for (at, context) in on_parts.iter().enumerate() {
+                assert_eq!(
+                    ferry.copy((&first, &x, at), (context, &y, at), 1),
+                    0,
+                    "{}",
+                    last_error()
+                );
             }
             count("clCreateCommandQueue")
         };
@@ -161,7 +177,7 @@ layered_test!(
 layered_test!(
     "set gpus 2; set platform NVIDIA CUDA; delay clEnqueueWriteBuffer us=3000",
     fn on_nvidia_enqueuing_stays_16_copies_ahead_unless_they_wait_for_the_caller() {
-        let ((ferry, [a, b]), data) = ((Ferry::new(&[]), sites(0)), noise(1, 200));
+        let ((ferry, [a, b]), data) = ((Ferry::new(&[]), app_contexts(0)), noise(1, 200));
         let (x, y, gate) = (a.buffer(0, &data), b.buffer(0, &[0; 200]), a.user_event());
         let enqueue = |at, after: &[&Owned]| {
             ferry.enqueue((&a, &x, at), (&b, &y, at), 1, after).unwrap();
@@ -179,19 +195,16 @@ layered_test!(
 
 layered_test!(
     "set gpus 2; set platform AMD Accelerated",
-    fn a_device_that_is_slow_to_make_the_pools_context_holds_up_no_other() {
+    fn a_first_copy_makes_no_context_and_does_not_wait_for_a_device_that_is_slow_to_make_one() {
         let ferry = Ferry::new(&[]);
-        let [slow, quick] = raw_devices().map(|device| [(); 2].map(|()| Site::new(&[device], 0)));
-        let copy = |[a, b]: &[Site; 2]| {
-            let (x, y) = (a.buffer(0, &[1; 8]), b.buffer(0, &[0; 8]));
-            assert_eq!((ferry.copy((a, &x, 0), (b, &y, 0), 8), b.read(&y, 8)), (0, vec![1; 8]));
-        };
-        tell("delay clCreateContext us=5000000 nth=1");
+        let [slow, a, b] = [0, 1, 1].map(|device| AppContext::new(&[raw_devices()[device]], 0));
+        let (x, y) = (a.buffer(0, &[1; 8]), b.buffer(0, &[0; 8]));
+        tell("delay clCreateContext us=3000000");
         std::thread::scope(|scope| {
-            let stuck = scope.spawn(|| copy(&slow));
+            let stuck = scope.spawn(|| assert!(!ferry.alloc_host(&slow, 8).is_null()));
             eventually("the context is being made", || count("fired") == 1);
-            copy(&quick);
-            assert!(!stuck.is_finished());
+            assert_eq!((ferry.copy((&a, &x, 0), (&b, &y, 0), 8), b.read(&y, 8)), (0, vec![1; 8]));
+            assert!(!stuck.is_finished() && count("fired") == 1);
         });
     }
 );

@@ -99,7 +99,8 @@ layered_test!(
 layered_test!(
     "set gpus 2; set platform AMD Accelerated",
     fn amd_needs_it_pinned_for_each_device() {
-        assert_eq!(pinnings_for_three_contexts(), 2);
+        // The driver's own slab gives way to ordinary memory when the second device comes.
+        assert_eq!(pinnings_for_three_contexts(), 1 + 2);
     }
 );
 
@@ -200,5 +201,30 @@ layered_test!(
             tell("release");
         });
         assert_eq!((count("violations"), x.to_vec().unwrap()[3]), (0, 1));
+    }
+);
+
+layered_test!(
+    "set gpus 2; set platform NVIDIA CUDA",
+    fn an_array_of_1d_images_goes_through_the_host_where_the_driver_cannot_pack_it() {
+        use crate::support::app::*;
+        let (ferry, [a, _], size) = (Ferry::new(&[]), app_contexts(0), [30, 9, 1]);
+        let (data, format) = (noise(1, 30 * 9 * 4), [cl_sys::CL_RGBA, cl_sys::CL_UNSIGNED_INT8]);
+        for (kind, route) in [
+            (cl_sys::CL_MEM_OBJECT_IMAGE1D_ARRAY, "staged"),
+            (cl_sys::CL_MEM_OBJECT_IMAGE2D, "local"),
+        ] {
+            let [x, y] = [&data, &noise(2, data.len())]
+                .map(|bytes| a.image(0, kind, format, size, bytes).unwrap());
+            let (queue, zero) = (a.queue.0, &[0; 3]);
+            // SAFETY: the handles are live.
+            let code = unsafe {
+                crate::support::places::clferry_copy_image(
+                    ferry.0, queue, x.0, zero, queue, y.0, zero, &size,
+                )
+            };
+            assert_eq!((code, last_route().as_str()), (0, route));
+            assert_same(&a.read_image(&y, size, data.len()), &data);
+        }
     }
 );

@@ -169,9 +169,11 @@ exit_test!(
     "delay clEnqueueWriteBuffer us=100000",
     fn an_enqueued_copy_ends_before_a_handler_uses_its_queues_and_a_new_one_blocks() {
         at_exit(|| {
-            let (ferry, [a, b]) = (Ferry::new(&[]), sites(0));
-            let (x, y) = (a.buffer(0, &[1, 2]), b.buffer(0, &[0; 2]));
-            assert!(!ferry.enqueue((&a, &x, 0), (&b, &y, 0), 2, &[]).unwrap().is_complete());
+            let (ferry, [a, b]) = (Ferry::new(&[]), app_contexts(0));
+            let (x, y, gate) = (a.buffer(0, &[1, 2]), b.buffer(0, &[0; 2]), a.user_event());
+            let copied = ferry.enqueue((&a, &x, 0), (&b, &y, 0), 2, &[&gate]).unwrap();
+            gate.set(0);
+            assert!(!copied.is_complete());
             move || {
                 assert_eq!((b.read(&y, 2), count("fired")), (vec![1, 2], 1));
                 ferry.enqueue((&a, &x, 1), (&b, &y, 0), 1, &[]).unwrap();
@@ -185,7 +187,7 @@ exit_test!(
     "",
     fn an_enqueued_copy_that_never_gets_its_turn_is_cancelled_and_frees_the_queues() {
         at_exit(|| {
-            let (ferry, [a, b]) = (Ferry::new(&[]), sites(0));
+            let (ferry, [a, b]) = (Ferry::new(&[]), app_contexts(0));
             let (x, y, never) = (a.buffer(0, &[1]), b.buffer(0, &[0]), a.user_event());
             ferry.enqueue((&a, &x, 0), (&b, &y, 0), 1, &[&never]).unwrap();
             move || {
@@ -196,3 +198,20 @@ exit_test!(
         });
     }
 );
+
+#[test]
+fn exit_with_copies_pending_prints_one_line_that_says_why() {
+    if is_child() {
+        let (ferry, [a, b]) = (Ferry::new(&[]), app_contexts(0));
+        let (x, y, never) = (a.buffer(0, &[1]), b.buffer(0, &[0]), a.user_event());
+        (0..5).for_each(|_| drop(ferry.enqueue((&a, &x, 0), (&b, &y, 0), 1, &[&never]).unwrap()));
+        std::process::exit(EXIT_CODE);
+    }
+    let output =
+        child("exit::exit_with_copies_pending_prints_one_line_that_says_why", "").output().unwrap();
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert!(
+        said.lines().count() == 1 && said.contains("exiting") && said.contains("5 of them"),
+        "{said}"
+    );
+}

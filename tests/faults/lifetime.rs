@@ -32,7 +32,7 @@ layered_test!(
 );
 
 /// How often this process's `clferry` threads have gone to sleep.
-fn naps() -> usize {
+fn context_switches() -> usize {
     let of_thread = |task: std::io::Result<std::fs::DirEntry>| {
         let status = std::fs::read_to_string(task.unwrap().path().join("status")).ok()?;
         let field = |name| status.lines().find_map(|line| line.strip_prefix(name)).unwrap().trim();
@@ -50,9 +50,9 @@ layered_test!(
         let (x, y) = (a.alloc::<u8>(30 * MIB).unwrap(), b.alloc::<u8>(30 * MIB).unwrap());
         engine.copy(&x, &y).unwrap().wait().unwrap();
         std::thread::sleep(Duration::from_secs(1));
-        let before = naps();
+        let before = context_switches();
         std::thread::sleep(Duration::from_millis(500));
-        assert!(before > 0 && naps() == before);
+        assert!(before > 0 && context_switches() == before);
     }
 );
 

@@ -7,9 +7,13 @@ mod support;
 
 mod apps;
 mod cancels;
+mod cards;
 mod collectives;
+mod compression;
 mod drivers;
+mod exchanges;
 mod exit;
 mod failures;
 mod lifetime;
+mod process;
 mod stalls;

@@ -21,8 +21,8 @@ layered_test!(
         tell("hold clEnqueueWriteBuffer device=1 min=1000");
         let long = engine.copy(&x, &y).unwrap();
         eventually("the long copy is stuck", || count("fired") > 0);
-        engine.copy(&small, &target).unwrap().wait_timeout(PATIENCE).unwrap().unwrap();
-        engine.copy(&p, &q).unwrap().wait_timeout(PATIENCE).unwrap().unwrap();
+        engine.copy(&small, &target).unwrap().wait_timeout(DEADLINE).unwrap().unwrap();
+        engine.copy(&p, &q).unwrap().wait_timeout(DEADLINE).unwrap().unwrap();
         assert!(long.try_wait().is_none());
         tell("clear; release");
         [&y, &q].into_iter().for_each(|buffer| assert_holds(buffer, &data));
@@ -189,7 +189,7 @@ layered_test!(
         for at in (0..20).map(|i| i * 64) {
             engine.copy(&x, &y.slice(at..at + 64).unwrap()).unwrap();
         }
-        engine.copy(&x, &z).unwrap().wait_timeout(PATIENCE).unwrap().unwrap();
+        engine.copy(&x, &z).unwrap().wait_timeout(DEADLINE).unwrap().unwrap();
         assert_eq!(count("fired"), 1);
         tell("release");
         assert_holds(&y.slice(..1280).unwrap(), &[1; 1280]);

@@ -48,7 +48,7 @@ fn a_context_of_several_devices_copies_between_them_and_within_one_buffer() {
     } else {
         vec![first]
     };
-    let a = Site::new(&members, 0);
+    let a = AppContext::new(&members, 0);
     let b = a.sibling(members[members.len() - 1]);
     let (ferry, mut model) = (Ferry::new(&[]), noise(2, 12 * MIB));
     let (x, y) = (a.buffer(0, &model), b.buffer(0, &vec![0; model.len()]));
@@ -60,9 +60,9 @@ fn a_context_of_several_devices_copies_between_them_and_within_one_buffer() {
 
 #[test]
 fn two_adoptions_of_one_buffer_and_our_own_raw_handle_share_one_order() {
-    let ((engine, own, _), [site, _]) = (setup(), sites(0));
-    let queue = unsafe { engine.adopt_queue(site.queue.0) }.unwrap();
-    let (mem, ours) = (site.buffer(0, &[0; 8 * KIB]), own.alloc::<u8>(4 * KIB).unwrap());
+    let ((engine, own, _), [context, _]) = (setup(), app_contexts(0));
+    let queue = unsafe { engine.adopt_queue(context.queue.0) }.unwrap();
+    let (mem, ours) = (context.buffer(0, &[0; 8 * KIB]), own.alloc::<u8>(4 * KIB).unwrap());
     let part = mem.part(4 * KIB, 4 * KIB);
     let [whole, half] =
         [&mem, &part].map(|mem| unsafe { queue.device().adopt_buffer::<u8>(mem.0) }.unwrap());
@@ -81,17 +81,17 @@ fn two_adoptions_of_one_buffer_and_our_own_raw_handle_share_one_order() {
         Err(Error::BadHandle { code: -34, .. })
     ));
     assert!(matches!(
-        unsafe { engine.adopt_device(site.context.0, null_mut()) },
+        unsafe { engine.adopt_device(context.context.0, null_mut()) },
         Err(Error::BadHandle { code: -33, .. })
     ));
 }
 
 #[test]
 fn a_cancelled_enqueued_copy_still_opens_the_queues() {
-    let (engine, [a, b]) = (Engine::new().unwrap(), sites(0));
+    let (engine, [a, b]) = (Engine::new().unwrap(), app_contexts(0));
     let (x, y, gate) = (a.buffer(0, &[1; 4]), b.buffer(0, &[2; 4]), a.user_event());
-    let [src, dst] = [(&a, &x), (&b, &y)].map(|(site, mem)| RawEnd {
-        queue: site.queue.0,
+    let [src, dst] = [(&a, &x), (&b, &y)].map(|(context, mem)| RawEnd {
+        queue: context.queue.0,
         mem: mem.0,
         offset: 0,
     });
@@ -106,15 +106,15 @@ crate::layered_test!(
     "",
     fn svm_is_copied_both_ways_and_never_mapped() {
         use opencl3::memory::{svm_alloc, svm_free};
-        let patience = std::time::Duration::from_millis(500);
-        let (engine, a, b) = setup_with(Engine::builder().timeout(Some(patience)));
+        let timeout = std::time::Duration::from_millis(500);
+        let (engine, a, b) = setup_with(Engine::builder().timeout(Some(timeout)));
         let data = noise(3, 8 * MIB);
         let start = unsafe { svm_alloc(a.raw_context(), 1, data.len(), 0) }.unwrap().cast::<u8>();
         let (x, y) = (b.upload(&data).unwrap(), b.alloc(data.len()).unwrap());
         let svm = unsafe { a.adopt_svm(start, data.len()) }.unwrap();
         // The app may free the pointer once a transfer has ended, so a stall must not end one.
         layer::tell("fail clEnqueueMapBuffer device=0; hold clEnqueueWriteBuffer nth=1");
-        assert!(engine.copy(&x, &svm).unwrap().wait_timeout(2 * patience).is_none());
+        assert!(engine.copy(&x, &svm).unwrap().wait_timeout(2 * timeout).is_none());
         layer::tell("release");
         assert_ne!(engine.copy(&svm, &y).unwrap().wait().unwrap().route, Route::Local);
         assert_holds(&y, &data);

@@ -9,7 +9,7 @@ use crate::support::*;
 
 #[test]
 fn buffers_copy_whatever_their_access_flags() {
-    let (ferry, [a, b]) = (Ferry::new(&[]), sites(0));
+    let (ferry, [a, b]) = (Ferry::new(&[]), app_contexts(0));
     let flags = [
         0,
         CL_MEM_HOST_NO_ACCESS | CL_MEM_READ_ONLY,
@@ -30,7 +30,7 @@ fn buffers_copy_whatever_their_access_flags() {
 
 #[test]
 fn sub_buffers_copy_and_overlap_through_their_parent() {
-    let (ferry, [a, b]) = (Ferry::new(&[]), sites(0));
+    let (ferry, [a, b]) = (Ferry::new(&[]), app_contexts(0));
     let (data, mut model) = (noise(1, 16 * KIB), noise(2, 16 * KIB));
     let (x, y) = (a.buffer(CL_MEM_HOST_NO_ACCESS, &data), b.buffer(0, &model));
     let (src, dst, next) =
@@ -46,7 +46,7 @@ fn sub_buffers_copy_and_overlap_through_their_parent() {
 
 #[test]
 fn bad_arguments_get_opencls_codes_and_write_nothing() {
-    let (ferry, [a, b]) = (Ferry::new(&[]), sites(0));
+    let (ferry, [a, b]) = (Ferry::new(&[]), app_contexts(0));
     let (x, y) = (a.buffer(0, &[1; 8]), b.buffer(0, &[2; 8]));
     let (e, p, q, none) = (ferry.0, a.queue.0, b.queue.0, null_mut());
     let table = [
@@ -86,16 +86,16 @@ fn bad_arguments_get_opencls_codes_and_write_nothing() {
 
 #[test]
 fn the_last_error_is_in_words_and_this_threads_own() {
-    let (ferry, [a, b]) = (Ferry::new(&[]), sites(0));
+    let (ferry, [a, b]) = (Ferry::new(&[]), app_contexts(0));
     let (x, y) = (a.buffer(0, &[1; 8]), b.buffer(0, &[2; 8]));
     assert_eq!(ferry.copy((&a, &x, 2), (&b, &y, 0), 7), CL_INVALID_VALUE);
-    assert!(last_error().contains("2..9") && last_error().contains("length 8"), "{}", last_error());
+    assert_eq!(last_error(), "source: range 2..9 does not lie within a buffer of 8 bytes");
     assert_eq!(std::thread::spawn(last_error).join().unwrap(), "");
 }
 
 #[test]
 fn options_take_effect_and_unknown_ones_are_refused() {
-    let [a, b] = sites(0);
+    let [a, b] = app_contexts(0);
     let (x, y) = (a.buffer(0, &[1; 8]), a.buffer(0, &[2; 8]));
     for (options, route) in [(&[1, 65536, 2, 0, 4, 1][..], "local"), (&[3, 1], "staged")] {
         assert_eq!(
@@ -119,7 +119,7 @@ fn options_take_effect_and_unknown_ones_are_refused() {
 
 #[test]
 fn an_allocated_buffer_is_zeroed_copies_and_outlives_its_engine() {
-    let (ferry, [a, b]) = (Ferry::new(&[]), sites(0));
+    let (ferry, [a, b]) = (Ferry::new(&[]), app_contexts(0));
     let data = noise(3, 8 * MIB);
     let (x, y, z) = (
         a.buffer(0, &data),

@@ -1,4 +1,5 @@
-//! Holds `include/clferry.h` to the Rust source.
+//! Holds `include/clferry.h` to the Rust source. `scripts/bindings.py` then holds the Fortran module and
+//! the library's symbols to the header.
 
 use std::collections::BTreeSet;
 use std::io::Write;
@@ -6,9 +7,15 @@ use std::process::{Command, Stdio};
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
+/// The folder `mpi` is left out, since it has a header of its own.
 fn rust_source() -> String {
     let files = std::fs::read_dir(format!("{ROOT}/src/ffi")).unwrap();
-    files.map(|file| std::fs::read_to_string(file.unwrap().path()).unwrap()).collect()
+    let files = files.map(|file| file.unwrap().path()).filter(|path| path.is_file());
+    files.map(|path| std::fs::read_to_string(path).unwrap()).collect()
+}
+
+fn header() -> String {
+    std::fs::read_to_string(format!("{ROOT}/include/clferry.h")).unwrap()
 }
 
 fn c_type(rust: &str) -> String {
@@ -38,7 +45,15 @@ fn rust_items() -> Vec<(String, String)> {
         let value = value.trim_end_matches(';');
         items.push((
             format!("CLFERRY_{name}"),
-            format!("char check_{name}[CLFERRY_{name} == {value} ? 1 : -1];"),
+            match constant.contains(": usize") {
+                // C cannot compare pointers at compile time, so these are checked as text.
+                true if header()
+                    .contains(&format!("CLFERRY_{name} ((cl_mem){})", value.trim())) =>
+                {
+                    format!("cl_mem check_{name} = CLFERRY_{name};")
+                }
+                _ => format!("char check_{name}[CLFERRY_{name} == {value} ? 1 : -1];"),
+            },
         ));
     }
     for structure in source.split("#[repr(C)]").skip(1) {
@@ -46,7 +61,9 @@ fn rust_items() -> Vec<(String, String)> {
         let fields =
             fields.split_once('}').unwrap().0.split(',').filter_map(|field| field.split_once(':'));
         let (mut members, mut checks) = (String::new(), String::new());
-        for (field, kind) in fields.map(|(field, kind)| (field.trim(), kind.trim())) {
+        for (field, kind) in
+            fields.map(|(field, kind)| (field.split_whitespace().last().unwrap(), kind.trim()))
+        {
             let (kind, count) = kind.trim_matches(['[', ']']).split_once(';').unwrap_or((kind, ""));
             let count = if count.is_empty() { String::new() } else { format!("[{count}]") };
             members += &format!("{} {field}{count};", c_type(kind));
@@ -96,8 +113,11 @@ fn the_header_compiles_as_c99_and_cpp_with_the_types_and_values_of_the_rust_sour
 
 #[test]
 fn the_header_declares_nothing_that_the_rust_source_lacks() {
-    let header = std::fs::read_to_string(format!("{ROOT}/include/clferry.h")).unwrap();
-    let declared = header.lines().filter(|line| !line.starts_with([' ', '/'])).filter_map(|line| {
+    let header = header();
+    let is_other = |line: &str| {
+        [" ", "/", "typedef", "#define CLFERRY_VERSION"].iter().any(|start| line.starts_with(start))
+    };
+    let declared = header.lines().filter(|line| !is_other(line)).filter_map(|line| {
         match line.split_whitespace().collect::<Vec<_>>()[..] {
             ["#define", name, _] => Some(name),
             _ => line.split_once('(')?.0.rsplit([' ', '*']).next(),
@@ -108,4 +128,20 @@ fn the_header_declares_nothing_that_the_rust_source_lacks() {
         declared,
         items.iter().map(|item| &*item.0).filter(|name| !name.is_empty()).collect()
     );
+}
+
+#[test]
+fn the_header_and_the_library_have_the_packages_version() {
+    unsafe extern "C" {
+        safe fn clferry_version() -> *const std::ffi::c_char;
+        safe fn clferry_features() -> *const std::ffi::c_char;
+    }
+    let version = env!("CARGO_PKG_VERSION");
+    let parts = ["MAJOR", "MINOR", "PATCH"].iter().zip(version.split('.'));
+    let lines: String =
+        parts.map(|(name, number)| format!("#define CLFERRY_VERSION_{name} {number}\n")).collect();
+    assert!(header().contains(&format!("#define CLFERRY_VERSION \"{version}\"\n{lines}")));
+    let [found, features] = [clferry_version(), clferry_features()]
+        .map(|text| unsafe { std::ffi::CStr::from_ptr(text) }.to_str().unwrap());
+    assert_eq!((found, features.contains("cuda")), (version, cfg!(feature = "cuda")));
 }

@@ -7,6 +7,11 @@ mod support;
 
 mod adopting;
 mod arguments;
+mod collectives;
+mod exchanges;
 mod header;
+mod images;
 mod queues;
+mod replicas_and_feeds;
 mod shapes;
+mod sub_buffers;

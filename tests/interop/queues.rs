@@ -12,7 +12,7 @@ const LEN: usize = 2 * MIB;
 #[test]
 fn a_blocking_copy_starts_after_earlier_work_in_either_queue() {
     for properties in [0, CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE] {
-        let (ferry, [a, b]) = (Ferry::new(&[]), sites(properties));
+        let (ferry, [a, b]) = (Ferry::new(&[]), app_contexts(properties));
         let (x, y) = (a.buffer(0, &[0; LEN]), b.buffer(0, &[0; LEN]));
         let (first, second) = (a.user_event(), b.user_event());
         let _fills = (a.fill(&x, LEN, 1, Some(&first)), b.fill(&y, LEN, 2, Some(&second)));
@@ -33,7 +33,8 @@ fn a_blocking_copy_starts_after_earlier_work_in_either_queue() {
 fn an_enqueued_copy_returns_at_once_and_stands_between_earlier_and_later_work() {
     for properties in [0, CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE] {
         // The timeout is far shorter than the wait, and must not have started.
-        let (ferry, [a, b], [third, _]) = (Ferry::new(&[2, 300]), sites(properties), sites(0));
+        let (ferry, [a, b], [third, _]) =
+            (Ferry::new(&[2, 300]), app_contexts(properties), app_contexts(0));
         let (x, y) = (a.buffer(0, &[0; LEN]), b.buffer(0, &[0; LEN]));
         let (in_queue, elsewhere) = (a.user_event(), third.user_event());
         let _earlier = (a.fill(&x, LEN, 1, Some(&in_queue)), b.fill(&y, LEN, 2, None));
@@ -54,7 +55,7 @@ fn an_enqueued_copy_returns_at_once_and_stands_between_earlier_and_later_work() 
 
 #[test]
 fn a_copy_that_waits_for_the_app_holds_up_no_copy_in_other_queues() {
-    let (ferry, [a, b]) = (Ferry::new(&[]), sites(0));
+    let (ferry, [a, b]) = (Ferry::new(&[]), app_contexts(0));
     let [on_a, on_b] = raw_devices();
     let (other_a, other_b) = (a.sibling(on_a), b.sibling(on_b));
     let (x, y, z) = (a.buffer(0, &[0; 8]), b.buffer(0, &[0; 8]), b.buffer(0, &[7; 8]));
@@ -67,7 +68,7 @@ fn a_copy_that_waits_for_the_app_holds_up_no_copy_in_other_queues() {
 
 #[test]
 fn threads_that_enqueue_in_opposite_directions_form_no_cycle() {
-    let (ferries, [a, b]) = ([Ferry::new(&[]), Ferry::new(&[])], sites(0));
+    let (ferries, [a, b]) = ([Ferry::new(&[]), Ferry::new(&[])], app_contexts(0));
     let data = noise(1, 500);
     std::thread::scope(|scope| {
         for (ferry, from, to) in ferries.iter().flat_map(|ferry| [(ferry, &a, &b), (ferry, &b, &a)])
@@ -86,7 +87,7 @@ fn threads_that_enqueue_in_opposite_directions_form_no_cycle() {
 
 #[test]
 fn the_app_may_release_its_handles_right_after_the_call_and_destroy_waits() {
-    let (ferry, [a, b], [third, _]) = (Ferry::new(&[]), sites(0), sites(0));
+    let (ferry, [a, b], [third, _]) = (Ferry::new(&[]), app_contexts(0), app_contexts(0));
     let (data, reader) = (noise(2, LEN), b.sibling(raw_devices()[1]));
     let (x, y, gate) = (a.buffer(0, &data), b.buffer(0, &[0; LEN]), third.user_event());
     let copied = ferry.enqueue((&a, &x, 0), (&b, &y, 0), LEN, &[&gate]).unwrap();
@@ -99,7 +100,7 @@ fn the_app_may_release_its_handles_right_after_the_call_and_destroy_waits() {
 
 #[test]
 fn one_queue_can_be_both_ends() {
-    let (ferry, [a, _]) = (Ferry::new(&[]), sites(0));
+    let (ferry, [a, _]) = (Ferry::new(&[]), app_contexts(0));
     let x = a.buffer(0, &[1, 2, 3, 4]);
     let _copied = ferry.enqueue((&a, &x, 0), (&a, &x, 2), 2, &[]).unwrap();
     assert_eq!(a.read(&x, 4), [1, 2, 1, 2]);
@@ -107,12 +108,14 @@ fn one_queue_can_be_both_ends() {
 
 #[test]
 fn an_enqueued_copy_reports_its_wait_as_queued_and_is_one_span() {
-    let (file, [a, b]) =
-        (std::env::temp_dir().join(format!("clferry-fence-{}.json", std::process::id())), sites(0));
+    let (file, [a, b]) = (
+        std::env::temp_dir().join(format!("clferry-fence-{}.json", std::process::id())),
+        app_contexts(0),
+    );
     let engine = clferry::Engine::builder().trace(&file).build().unwrap();
     let (x, y, gate) = (a.buffer(0, &[1; 8]), b.buffer(0, &[0; 8]), a.user_event());
-    let [src, dst] = [(&a, &x), (&b, &y)].map(|(site, mem)| clferry::RawEnd {
-        queue: site.queue.0,
+    let [src, dst] = [(&a, &x), (&b, &y)].map(|(context, mem)| clferry::RawEnd {
+        queue: context.queue.0,
         mem: mem.0,
         offset: 0,
     });

@@ -5,20 +5,11 @@ use std::ptr::null_mut;
 use cl_sys::*;
 
 use crate::support::app::*;
+use crate::support::places::*;
 use crate::support::*;
 
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct Place(Raw, Raw, *const u8, usize);
-
-#[repr(C)]
-struct Rect(Place, [usize; 3], usize, usize);
-
-#[repr(C)]
-struct Piece(Place, Place, usize);
-
 unsafe extern "C" {
-    fn clferry_write(
+    pub fn clferry_write(
         engine: Raw,
         src: *const u8,
         queue: Raw,
@@ -26,27 +17,24 @@ unsafe extern "C" {
         at: usize,
         size: usize,
     ) -> i32;
-    fn clferry_read(engine: Raw, queue: Raw, src: Raw, at: usize, dst: *mut u8, size: usize)
-    -> i32;
-    fn clferry_alloc_host(engine: Raw, queue: Raw, size: usize, host: *mut *mut u8) -> i32;
-    fn clferry_free_host(engine: Raw, host: *mut u8) -> i32;
-    fn clferry_copy_rect(engine: Raw, src: &Rect, dst: &Rect, region: &[usize; 3]) -> i32;
-    fn clferry_broadcast(
+    pub fn clferry_read(
+        engine: Raw,
+        queue: Raw,
+        src: Raw,
+        at: usize,
+        dst: *mut u8,
+        size: usize,
+    ) -> i32;
+    pub fn clferry_free_host(engine: Raw, host: *mut u8) -> i32;
+    pub fn clferry_copy_rect(engine: Raw, src: &Rect, dst: &Rect, region: &[usize; 3]) -> i32;
+    pub fn clferry_broadcast(
         engine: Raw,
         src: &Place,
         dsts: *const Place,
         count: usize,
         size: usize,
     ) -> i32;
-    fn clferry_copy_batch(engine: Raw, pieces: *const Piece, count: usize) -> i32;
-}
-
-pub fn on(site: &Site, mem: &Owned, offset: usize) -> Place {
-    Place(site.queue.0, mem.0, null_mut(), offset)
-}
-
-fn host(start: *const u8, offset: usize) -> Place {
-    Place(null_mut(), null_mut(), start, offset)
+    pub fn clferry_copy_batch(engine: Raw, pieces: *const Piece, count: usize) -> i32;
 }
 
 /// The flags of a source and of a destination: open, closed to the host, and closed to all.
@@ -58,10 +46,10 @@ const FLAGS: [(u64, u64); 3] = [
 
 #[test]
 fn pageable_and_pinned_memory_is_written_and_read() {
-    let (ferry, [a, _], len) = (Ferry::new(&[]), sites(0), 5 * MIB);
-    let (data, x, mut pinned) = (noise(1, len), a.buffer(0, &vec![0; len + 1]), null_mut());
+    let (ferry, [a, _], len) = (Ferry::new(&[]), app_contexts(0), 5 * MIB);
+    let (data, x, pinned) =
+        (noise(1, len), a.buffer(0, &vec![0; len + 1]), ferry.alloc_host(&a, len + 2).cast::<u8>());
     unsafe {
-        assert_eq!(clferry_alloc_host(ferry.0, a.queue.0, len + 2, &raw mut pinned), 0);
         assert_eq!(clferry_write(ferry.0, data.as_ptr(), a.queue.0, x.0, 1, len), 0);
         assert_eq!(clferry_read(ferry.0, a.queue.0, x.0, 1, pinned.add(2), len), 0);
         assert_ne!(last_route(), "staged");
@@ -74,7 +62,7 @@ fn pageable_and_pinned_memory_is_written_and_read() {
 
 #[test]
 fn rectangles_copy_whatever_the_flags_and_widths() {
-    let (ferry, [a, b]) = (Ferry::new(&[]), sites(0));
+    let (ferry, [a, b]) = (Ferry::new(&[]), app_contexts(0));
     for ((at_src, at_dst), [width, rows]) in
         FLAGS.into_iter().flat_map(|flags| [(flags, [2, 5000]), (flags, [300, 7])])
     {
@@ -102,7 +90,7 @@ fn rectangles_copy_whatever_the_flags_and_widths() {
 
 #[test]
 fn batches_copy_whatever_the_flags() {
-    let (ferry, [a, b]) = (Ferry::new(&[]), sites(0));
+    let (ferry, [a, b]) = (Ferry::new(&[]), app_contexts(0));
     for (at_src, at_dst) in FLAGS {
         let (data, extra, mut back) = (noise(3, 100), [7u8; 4], [0u8; 3]);
         let (x, y) = (a.buffer(at_src, &data), b.buffer(at_dst, &[0; 60]));
@@ -136,7 +124,7 @@ fn batches_copy_whatever_the_flags() {
 
 #[test]
 fn a_broadcast_reaches_each_place() {
-    let (ferry, [a, b], len) = (Ferry::new(&[]), sites(0), 3 * MIB);
+    let (ferry, [a, b], len) = (Ferry::new(&[]), app_contexts(0), 3 * MIB);
     let (data, mut back) = (noise(4, len), vec![0; len]);
     let (x, y) = (a.buffer(0, &data), b.buffer(CL_MEM_HOST_NO_ACCESS, &vec![0; 2 * len]));
     let places = [on(&b, &y, 0), on(&b, &y, len), host(back.as_mut_ptr(), 0), on(&b, &y, 1)];
@@ -148,7 +136,7 @@ fn a_broadcast_reaches_each_place() {
 
 #[test]
 fn host_places_that_overlap_or_wrap_around_are_refused() {
-    let (ferry, [a, _], mut data) = (Ferry::new(&[]), sites(0), [1u8, 2, 3]);
+    let (ferry, [a, _], mut data) = (Ferry::new(&[]), app_contexts(0), [1u8, 2, 3]);
     let (start, x) = (data.as_mut_ptr(), a.buffer(0, &[0; 2]));
     let rect = |offset| Rect(host(start, offset), [0; 3], 0, 0);
     unsafe {
@@ -167,7 +155,7 @@ fn host_places_that_overlap_or_wrap_around_are_refused() {
 
 #[test]
 fn a_host_place_waits_for_the_queue_that_it_names() {
-    let (ferry, [a, b]) = (Ferry::new(&[]), sites(0));
+    let (ferry, [a, b]) = (Ferry::new(&[]), app_contexts(0));
     let rect = |place| Rect(place, [0; 3], 0, 0);
     let calls: [&dyn Fn(Place, Place) -> i32; 3] = [
         &|src, dst| unsafe { clferry_copy_batch(ferry.0, &Piece(src, dst, 4), 1) },
@@ -194,7 +182,7 @@ fn a_host_place_waits_for_the_queue_that_it_names() {
 
 #[test]
 fn nothing_may_come_from_a_null_pointer_and_a_broadcast_needs_no_device() {
-    let (ferry, [a, _], mut data) = (Ferry::new(&[]), sites(0), [1u8, 0, 0]);
+    let (ferry, [a, _], mut data) = (Ferry::new(&[]), app_contexts(0), [1u8, 0, 0]);
     let (start, x) = (data.as_mut_ptr(), a.buffer(0, &[0]));
     let dsts = [host(start, 1), host(start, 2)];
     let codes = unsafe {
@@ -206,4 +194,58 @@ fn nothing_may_come_from_a_null_pointer_and_a_broadcast_needs_no_device() {
         ]
     };
     assert_eq!((codes, data), ([0; 4], [1; 3]), "{}", last_error());
+}
+
+#[test]
+fn an_error_names_the_end_the_piece_and_the_unit() {
+    let (ferry, [a, b]) = (Ferry::new(&[]), app_contexts(0));
+    let (x, y) = (a.buffer(0, &[0; 16]), b.buffer(0, &[0; 8]));
+    let said = |code: i32| if code == 0 { String::new() } else { last_error() };
+    let piece = |from, to, size| Piece(on(&a, &x, from), on(&b, &y, to), size);
+    let batch = |last| {
+        said(unsafe {
+            clferry_copy_batch(ferry.0, [piece(0, 0, 0), piece(0, 4, 4), last].as_ptr(), 3)
+        })
+    };
+    let rect = |place, pitch| Rect(place, [0; 3], pitch, 0);
+    let rects = |pitch| {
+        said(unsafe {
+            clferry_copy_rect(
+                ferry.0,
+                &rect(on(&a, &x, 0), 4),
+                &rect(on(&b, &y, 0), pitch),
+                &[4, 2, 1],
+            )
+        })
+    };
+    let places = [on(&b, &y, 0), on(&b, &y, 6)];
+    let table = [
+        (
+            said(ferry.copy((&a, &x, 14), (&b, &y, 0), 4)),
+            "source: range 14..18 does not lie within a buffer of 16 bytes",
+        ),
+        (
+            said(ferry.copy((&a, &x, 0), (&a, &y, 0), 4)),
+            "destination: a buffer is not of its queue's",
+        ),
+        (said(unsafe { clferry_write(ferry.0, null_mut(), b.queue.0, y.0, 0, 1) }), "source: "),
+        (
+            batch(piece(0, 7, 2)),
+            "piece 2: destination: range 7..9 does not lie within a buffer of 8 bytes",
+        ),
+        (batch(piece(usize::MAX, 0, 2)), "piece 2: source: "),
+        (
+            batch(piece(0, 3, 2)),
+            "the destination of piece 2 and the destination of piece 1 overlap",
+        ),
+        (rects(5), "destination: range 0..9 does not lie within a buffer of 8 bytes"),
+        (rects(3), "destination: the row pitch is 3, but must be at least 4"),
+        (
+            said(unsafe { clferry_broadcast(ferry.0, &on(&a, &x, 0), places.as_ptr(), 2, 4) }),
+            "destination 1: ",
+        ),
+    ];
+    for (found, expected) in table {
+        assert!(found.starts_with(expected), "{found}");
+    }
 }

@@ -1,5 +1,6 @@
-//! Whatever goes wrong at one end, both ends hear of it, and the next message works.
+//! Whatever goes wrong at one end, both ends get an error, and the next message works.
 
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::time::Duration;
 
 use clferry::mpi::{Communicator, Path};
@@ -9,11 +10,11 @@ use crate::launch::*;
 use crate::support::layer::{count, tell};
 use crate::support::*;
 
-const fn under(orders: &'static str) -> [Job; 2] {
+pub const fn under(orders: &'static str) -> [Job; 2] {
     [Job { layer: Some(orders), ..PAIRS[0] }, Job { layer: Some(orders), ..PAIRS[1] }]
 }
 
-const GPUS: [Job; 2] = under("set gpus 2; set platform NVIDIA CUDA");
+pub const GPUS: [Job; 2] = under("set gpus 2; set platform NVIDIA CUDA");
 
 fn assert_next_works(Rank { comm, device, rank, peer, .. }: &Rank, len: usize) {
     let (x, y) =
@@ -125,7 +126,7 @@ mpi_test!(
             Err(Error::TimedOut { .. }) => assert_eq!(count("fired"), 1),
             other => assert!(matches!(other, Err(Error::Remote { rank: 0, .. })) && !first),
         }
-        // The only outward slot is with the silent device.
+        // The device that timed out still holds the only send slot.
         assert_next_works(own, MIB);
         tell("release");
         assert_next_works(own, MIB);
@@ -134,7 +135,7 @@ mpi_test!(
 
 mpi_test!(
     under("set gpus 2; set shadow"),
-    fn a_driver_that_shadows_pinned_memory_spoils_no_slot() {
+    fn a_driver_that_shadows_pinned_memory_corrupts_no_slot() {
         assert_next_works(&join(), 20 * MIB);
         assert!(count("pinning") > 2);
     }
@@ -288,5 +289,56 @@ mpi_test!(
             });
             comm.recv(&x, peer, 0).unwrap();
         });
+    }
+);
+
+mpi_test!(
+    PAIRS,
+    fn a_rank_that_panics_fails_the_messages_with_it_and_the_job_ends() {
+        let Rank { comm, device, peer, first, .. } =
+            join_with(Engine::builder().pinned_budget(MIB));
+        let [x, y, short, long] =
+            [8 * MIB, 8 * MIB, 9, MIB].map(|len| device.alloc::<u8>(len).unwrap());
+        let empty = device.alloc::<u8>(0).unwrap();
+        let streaming = [comm.isend(&x, peer, 0).unwrap(), comm.irecv(&y, peer, 0).unwrap()];
+        // After this, both long messages have begun and have most of their chunks to go.
+        comm.send_recv(&empty, peer, &empty, peer, 1).unwrap();
+        if first {
+            comm.recv(&empty, peer, 2).unwrap();
+            drop(streaming);
+            // `resume_unwind` skips the panic hook, which would end the process.
+            let panic = AssertUnwindSafe(move || {
+                let _comm = comm;
+                resume_unwind(Box::new(()))
+            });
+            return assert!(catch_unwind(panic).is_err());
+        }
+        let unmatched = [comm.isend(&long, peer, 3).unwrap(), comm.irecv(&short, peer, 3).unwrap()];
+        // The answer to this one may be lost in the panic.
+        let _ = comm.send(&empty, peer, 2);
+        let pending = streaming.iter().chain(&unmatched).map(|request| request.wait());
+        let outcomes: Vec<_> = pending.collect();
+        let later = [comm.send(&short, peer, 4), comm.recv(&long, peer, 4)];
+        for outcome in outcomes.into_iter().chain(later) {
+            assert!(
+                matches!(&outcome, Err(Error::Remote { rank: 0, reason, .. }) if reason.contains("panicked")),
+                "{outcome:?}"
+            );
+        }
+    }
+);
+
+mpi_test!(
+    GPUS,
+    fn slots_are_pinned_once_and_come_from_no_slab() {
+        let Rank { comm, engine, device, peer, .. } = join();
+        let [x, y] = [(); 2].map(|()| device.alloc::<u8>(64 * KIB).unwrap());
+        let pins = |comm: &Communicator| {
+            let before = count("pinning");
+            comm.send_recv(&x, peer, &y, peer, 0).unwrap();
+            count("pinning") - before
+        };
+        assert_eq!([pins(&comm), pins(&Communicator::new(&engine, &world()).unwrap())], [2, 0]);
+        assert_eq!(engine.counters().pool_bytes, 0);
     }
 );

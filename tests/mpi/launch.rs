@@ -1,8 +1,10 @@
 //! Starts jobs, and sets a rank up. `MPIEXEC` names another launcher.
 
+use std::collections::BTreeSet;
 use std::ffi::c_void;
 use std::process::Command;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, OnceLock};
 use std::thread::ThreadId;
 
@@ -144,3 +146,25 @@ macro_rules! counted {
 }
 
 counted!(MPI_Isend PMPI_Isend, MPI_Issend PMPI_Issend);
+
+/// The communicators that this process has probed for messages.
+pub static PROBED: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
+
+#[unsafe(no_mangle)]
+extern "C" fn MPI_Iprobe(
+    from: i32,
+    tag: i32,
+    comm: ffi::MPI_Comm,
+    found: *mut i32,
+
+    status: *mut ffi::MPI_Status,
+) -> i32 {
+    PROBED.lock().unwrap().insert(comm.0 as usize);
+    unsafe { ffi::PMPI_Iprobe(from, tag, comm, found, status) }
+}
+
+/// How many rings this process has mapped, its own included.
+pub fn mapped_rings() -> usize {
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    maps.lines().filter(|line| line.ends_with("/memfd:clferry-ring (deleted)")).count()
+}

@@ -19,6 +19,9 @@ macro_rules! mpi_test {
     };
 }
 
+mod collectives;
+mod compression;
+mod exchanges;
 mod failures;
 #[cfg(feature = "cuda")]
 mod gpus;

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use clferry::mpi::{Communicator, Path, Region};
-use clferry::{DeviceKind, Engine, Error, Grid};
+use clferry::{Engine, Error, Grid};
 use mpi::traits::{Communicator as _, CommunicatorCollectives, Destination, Source};
 
 use crate::launch::*;
@@ -98,7 +98,7 @@ mpi_test!(
 
 mpi_test!(
     [ALL[2], ALL[3]],
-    fn a_rank_that_sits_on_every_slot_holds_up_no_message_to_another() {
+    fn a_rank_that_holds_every_slot_delays_no_message_to_another() {
         let Rank { comm, device, rank, .. } = join_with(Engine::builder().pinned_budget(64 * KIB));
         let data = noise(1, 2 * MIB);
         let x = device.upload(&if rank == 0 { data.clone() } else { vec![0; data.len()] }).unwrap();
@@ -185,7 +185,7 @@ mpi_test!(
 
 mpi_test!(
     PAIRS,
-    fn a_short_message_is_one_of_mpis_and_the_ring_gives_mpi_no_data() {
+    fn a_short_message_is_one_mpi_message_and_the_ring_gives_mpi_no_data() {
         let Rank { comm, device, peer, first, .. } = join();
         let cost = |len| {
             let (x, before) = (
@@ -195,17 +195,16 @@ mpi_test!(
             if first { comm.send(&x, peer, 0) } else { comm.recv(&x, peer, 0) }.unwrap();
             [0, 1].map(|which| SENT[which].load(Relaxed) - before[which])
         };
+        // Two ranks greet each other once, before their first message.
+        cost(1);
         let ([messages, bytes], [_, long]) = (cost(4 * KIB), cost(3 * MIB));
         // The receiver's one is its answer.
         assert!(messages == 1 && (bytes >= 4 * KIB) == first);
         assert_eq!(long >= 3 * MIB, first && host_path() == Path::Network);
         assert!(!(KIB..3 * MIB).contains(&long));
         // What is shared has no name that could outlive the job.
-        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
-        let rings: Vec<_> =
-            maps.lines().filter(|line| line.ends_with("/memfd:clferry-ring (deleted)")).collect();
         assert_eq!(
-            rings.len(),
+            mapped_rings(),
             if host_path() == Path::Network { 0 } else { 2 - usize::from(first) }
         );
     }
@@ -234,16 +233,11 @@ mpi_test!(
 );
 
 mpi_test!(
-    [ALL[2]],
-    fn devices_are_dealt_out_by_the_rank_on_the_node() {
+    [Job { layer: Some(""), ..ALL[2] }],
+    fn each_rank_opens_the_next_device_on_its_node() {
         let Rank { comm, device, rank, .. } = join();
-        let all = clferry::devices().unwrap();
-        let any_gpu = all.iter().any(|info| info.kind == DeviceKind::Gpu);
-        let mut dealt = all.iter().filter(|info| !any_gpu || info.kind == DeviceKind::Gpu).cycle();
-        assert_eq!(
-            (comm.node_rank(), device.info().index),
-            (rank as usize, dealt.nth(rank as usize).unwrap().index)
-        );
+        // The test layer shows two devices.
+        assert_eq!((comm.node_rank(), device.info().index), (rank as usize, rank as usize % 2));
     }
 );
 
@@ -302,15 +296,49 @@ mpi_test!(
 
 mpi_test!(
     [TWO],
-    fn making_more_communicators_moves_the_first_and_leaves_each_long_chunks() {
+    fn making_a_communicator_moves_the_messages_of_another() {
         let Rank { comm, engine, device, peer, first, .. } = join();
-        let x = device.alloc::<u8>(8 * MIB).unwrap();
+        let x = device.alloc::<u8>(MIB).unwrap();
         let early = first.then(|| comm.isend(&x, peer, 0).unwrap());
         assert!(first || comm.recv(&x, peer, 0).is_ok());
-        let more = [(); 3].map(|()| Communicator::new(&engine, &world()).unwrap());
+        let _second = Communicator::new(&engine, &world()).unwrap();
         assert!(early.is_none_or(|early| early.wait().is_ok()));
-        let before = SENT[0].load(Relaxed);
-        if first { more[2].send(&x, peer, 0) } else { more[2].recv(&x, peer, 0) }.unwrap();
-        assert!(SENT[0].load(Relaxed) - before < 100);
+    }
+);
+
+mpi_test!(
+    PAIRS,
+    fn idle_communicators_are_not_polled_and_take_no_slots_from_a_busy_one() {
+        let Rank { comm, engine, device, peer, first, .. } = join();
+        let x = device.alloc::<u8>(4 * MIB).unwrap();
+        let mpi_sends = |comm: &Communicator| {
+            let before = SENT[0].load(Relaxed);
+            if first { comm.send(&x, peer, 0) } else { comm.recv(&x, peer, 0) }.unwrap();
+            SENT[0].load(Relaxed) - before
+        };
+        let alone = mpi_sends(&comm);
+        let more = [(); 15].map(|()| Communicator::new(&engine, &world()).unwrap());
+        PROBED.lock().unwrap().clear();
+        // Shorter slots would mean more chunks.
+        assert_eq!(mpi_sends(&more[14]), alone);
+        assert_eq!(PROBED.lock().unwrap().len(), 1);
+        assert!(mapped_rings() <= 2);
+    }
+);
+
+mpi_test!(
+    [TWO],
+    fn receives_posted_in_reverse_order_each_get_their_own_message() {
+        let Rank { comm, device, peer, first, .. } = join();
+        let numbers: Vec<i32> = (1..=500).collect();
+        let x = device.upload(&if first { numbers.clone() } else { vec![0; 500] }).unwrap();
+        let element = |at: i32| x.slice(at as usize..at as usize + 1).unwrap();
+        let requests: Vec<_> = if first {
+            (0..500).map(|at| comm.isend(&element(at), peer, at).unwrap()).collect()
+        } else {
+            (0..500).rev().map(|at| comm.irecv(&element(at), peer, at).unwrap()).collect()
+        };
+        requests.iter().for_each(|request| assert!(request.wait().is_ok()));
+        assert_same(&x.to_vec().unwrap(), &numbers);
     }
 );

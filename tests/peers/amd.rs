@@ -94,3 +94,40 @@ layered_test!(
         });
     }
 );
+
+layered_test!(
+    &amd("0>1 1>0", "set unreachable 41943040"),
+    fn buffers_that_the_peer_cannot_reach_are_staged_and_never_tried_again() {
+        use crate::support::app::*;
+        let (ferry, [a, b], mut data) = (Ferry::new(&[]), app_contexts(0), noise(2, 40 * MIB));
+        let (len, start) = (20 * MIB, data.as_mut_ptr().cast());
+        let over_host = Owned::mem(|code| unsafe {
+            cl_sys::clCreateBuffer(a.context.0, cl_sys::CL_MEM_USE_HOST_PTR, len, start, code)
+        });
+        let (plain, refused) = (a.buffer(0, &data[..len]), a.buffer(0, &data));
+        let y = b.buffer(0, &vec![0; len]);
+        eventually("the probe passes", || {
+            ferry.copy((&a, &plain, 0), (&b, &y, 0), MIB) == 0 && last_route() == "amd-peer"
+        });
+        let table = [
+            (&plain, "amd-peer", 0),
+            (&plain.part(0, len), "staged", 0),
+            (&over_host, "staged", 0),
+            (&refused, "staged", 1),
+            (&refused, "staged", 1),
+        ];
+        for (x, route, refusals) in table {
+            let y = b.buffer(0, &vec![0; len]);
+            assert_eq!(ferry.copy((&a, x, 0), (&b, &y, 0), len), 0, "{}", last_error());
+            assert_eq!((&*last_route(), count("refusals")), (route, refusals));
+            assert_same(&b.read(&y, len), &data[..len]);
+        }
+    }
+);
+
+layered_test!(
+    &amd("0>1 1>0", ""),
+    fn halos_of_any_shape_go_by_amd_peer() {
+        crate::shapes::halos_go_by(Route::AmdPeer)
+    }
+);

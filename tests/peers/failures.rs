@@ -85,6 +85,9 @@ cuda_test!(
         faults::all_is_released(|| {
             let ((engine, a, b), len) = (setup(), 2 * MIB);
             let apps = [&a, &b].map(|gpu| CudaApp::new(gpu.info(), Style::Primary, len));
+            // A forced copy waits for the probe, which would otherwise meet the faults.
+            let forced = Engine::builder().route(Route::CudaPeer).build().unwrap();
+            forced.copy(&apps[0].adopt(&forced), &apps[1].adopt(&forced)).unwrap().wait().unwrap();
             let [p, q] = apps.each_ref().map(|app| app.adopt(&engine));
             let (x, round) = (engine.open("cpu:0").unwrap().alloc(len).unwrap(), Cell::new(0));
             let work = || {

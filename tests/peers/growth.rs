@@ -78,7 +78,7 @@ cuda_test!(
             ("a short download", 0.0, &|| _ = x.to_vec().unwrap()),
             ("a staged copy", 0.0, &|| copy(&engine, &x, &y)),
             ("a peer copy", lost, &|| copy(&peer, &w, &z)),
-            ("a peer copy through a window", lost, &|| copy(&peer, &w, &plain)),
+            ("a peer copy through a bounce buffer", lost, &|| copy(&peer, &w, &plain)),
             ("a peer copy on a new thread", lost, &on_a_thread),
             ("a short copy with no route forced", 0.0, &|| copy(&free, &u, &v)),
             ("a copy to a new buffer", 0.0, &|| copy(&engine, &x, &b.alloc(KIB).unwrap())),

@@ -3,12 +3,11 @@
 
 use std::ptr::null_mut;
 
-use clferry::{Engine, Error, Placement, PointerKind, Route};
+use clferry::{Engine, Error, KernelArg, Placement, PointerKind, Route};
 use cudarc::driver::sys::{cuCtxGetCurrent, cuMemHostRegister_v2, cuMemHostUnregister};
 
 use crate::support::app::*;
 use crate::support::cuda::*;
-use crate::support::kernels::{Arg, Kernel};
 use crate::support::*;
 
 unsafe extern "C" {
@@ -42,15 +41,11 @@ cuda_test!(
         let (engine, a, b) = setup_with(Engine::builder().route(Route::CudaPeer));
         let mut model: Vec<u32> = (0..1 << 19).collect();
         let buffers = [a.upload(&model).unwrap(), b.alloc(model.len()).unwrap()];
-        let kernels = [&a, &b].map(|gpu| Kernel::build(gpu, STEP, "step_on").unwrap());
+        let kernels = [&a, &b].map(|gpu| gpu.build_kernel(STEP, "step_on").unwrap());
         for term in 0..2000u32 {
             let side = term as usize % 2;
-            let (kernel, own) = (kernels[side].clone(), buffers[side].clone());
-            let launch = move |queue| unsafe {
-                kernel.launch(queue, &[Arg::Mem(own.raw()), Arg::U32(term)], &[own.len()])
-            };
-            unsafe { buffers[side].device().enqueue(&[&buffers[side]], &[&buffers[side]], launch) }
-                .unwrap();
+            let args = [KernelArg::update(&buffers[side]), KernelArg::value(term)];
+            unsafe { kernels[side].launch(&args, &[model.len()]) }.unwrap();
             engine.copy(&buffers[side], &buffers[1 - side]).unwrap();
             model.iter_mut().for_each(|value| *value = value.wrapping_mul(3).wrapping_add(term));
         }
@@ -112,7 +107,7 @@ cuda_test!(
     "",
     "clear",
     fn an_apps_own_buffers_and_those_from_clferry_alloc_take_the_peer_route_from_c() {
-        let (ferry, [a, b]) = (Ferry::new(&[3, 4]), sites(0));
+        let (ferry, [a, b]) = (Ferry::new(&[3, 4]), app_contexts(0));
         let data = noise(2, 8 * MIB);
         let (x, y, z) = (
             a.buffer(cl_sys::CL_MEM_HOST_NO_ACCESS, &data),
@@ -223,11 +218,12 @@ cuda_test!(
     "",
     "clear",
     fn pointers_copy_from_c() {
-        let (ferry, [site, _], data) = (Ferry::new(&[]), sites(0), noise(5, 3 * MIB));
+        let (ferry, [context, _], data) = (Ferry::new(&[]), app_contexts(0), noise(5, 3 * MIB));
         let apps = [0, 1, 0].map(|i| {
             CudaApp::new(clferry::find(&selectors()[i]).unwrap(), Style::Primary, data.len())
         });
-        let (mem, [p, q, r], len) = (site.buffer(0, &vec![0; data.len() + 1]), &apps, data.len());
+        let (mem, [p, q, r], len) =
+            (context.buffer(0, &vec![0; data.len() + 1]), &apps, data.len());
         p.begin_upload(&data);
         unsafe {
             assert_eq!(
@@ -237,11 +233,19 @@ cuda_test!(
                 last_error()
             );
             assert_eq!(
-                clferry_copy_from_cuda(ferry.0, q.stream, q.address, site.queue.0, mem.0, 1, len),
+                clferry_copy_from_cuda(
+                    ferry.0,
+                    q.stream,
+                    q.address,
+                    context.queue.0,
+                    mem.0,
+                    1,
+                    len
+                ),
                 0
             );
             assert_eq!(
-                clferry_copy_to_cuda(ferry.0, site.queue.0, mem.0, 1, r.stream, r.address, len),
+                clferry_copy_to_cuda(ferry.0, context.queue.0, mem.0, 1, r.stream, r.address, len),
                 0
             );
             assert_eq!(
@@ -250,34 +254,5 @@ cuda_test!(
             );
         }
         assert_same(&r.download(), &data);
-    }
-);
-
-cuda_test!(
-    2,
-    "",
-    "clear",
-    fn the_events_that_queues_keep_hold_no_buffer() {
-        for route in [Route::Staged, Route::CudaPeer] {
-            let (engine, a, b) = setup_with(Engine::builder().route(route));
-            for placement in [Placement::Default, Placement::Plain] {
-                let ends = [&a, &b].map(|gpu| gpu.alloc_with::<u8>(4 * MIB, placement).unwrap());
-                let (freed, told) = std::sync::mpsc::channel::<()>();
-                extern "C" fn on_free(_: Raw, freed: Raw) {
-                    drop(unsafe { Box::from_raw(freed.cast::<std::sync::mpsc::Sender<()>>()) });
-                }
-                for (end, freed) in ends.iter().zip([freed.clone(), freed]) {
-                    let freed = Box::into_raw(Box::new(freed)).cast();
-                    let code = unsafe {
-                        cl_sys::clSetMemObjectDestructorCallback(end.raw(), Some(on_free), freed)
-                    };
-                    assert_eq!(code, 0);
-                }
-                engine.copy(&ends[0], &ends[1]).unwrap().wait().unwrap();
-                drop(ends);
-                let closed = Err(std::sync::mpsc::TryRecvError::Disconnected);
-                eventually("both buffers are freed", || told.try_recv() == closed);
-            }
-        }
     }
 );

@@ -20,17 +20,17 @@ cuda_test!(
     2,
     "",
     "",
-    fn short_copies_give_way_first() {
+    fn a_short_copy_is_not_worth_a_leak_or_a_probe() {
         let (engine, a, b) = setup();
-        let [x, y] = [&a, &b].map(|gpu| gpu.alloc::<u8>(2 * MIB).unwrap().slice(..64).unwrap());
+        let [x, y] =
+            [&a, &b].map(|gpu| gpu.alloc::<u8>(2 * MIB).unwrap().slice(..16 * KIB - 1).unwrap());
+        let (lost, contexts) = (leaked(), count("clCreateContext"));
         let route = || engine.copy(&x, &y).unwrap().wait().unwrap().route;
-        assert!((0..1000).any(|_| route() == Route::Staged));
-        let lost = leaked();
-        assert!((64 * 1024..64 * 1024 + 128).contains(&lost), "{lost}");
-        assert_eq!((route(), leaked()), (Route::Staged, lost));
         let reasons = engine.explain(&x, &y).unwrap();
         assert!(reasons.iter().any(|c| c.route == Route::CudaPeer && c.reason.contains("leaks")));
+        assert_eq!((route(), leaked(), count("clCreateContext")), (Route::Staged, lost, contexts));
         assert!(route_between(&engine, &a, &b) == Route::CudaPeer && warnings().is_empty());
+        assert_eq!(route(), Route::Staged);
     }
 );
 
@@ -122,8 +122,7 @@ cuda_test!(
     2,
     "",
     "",
-    fn a_batch_prepared_before_the_probe_reports_the_route_of_most_of_its_bytes() {
-        set_limit("1");
+    fn a_batch_stages_until_the_probe_has_passed_and_reports_the_route_of_most_of_its_bytes() {
         let (engine, a, b) = setup();
         let [x, y, near] = [&a, &b, &a].map(|gpu| gpu.alloc::<u8>(4 * MIB).unwrap());
         let prepared = |near_len| {
@@ -133,11 +132,11 @@ cuda_test!(
             batch.prepare().unwrap()
         };
         let (early, early_local) = (prepared(0), prepared(2 * MIB));
-        assert_eq!(early.run().unwrap().route, Route::CudaPeer);
-        let late_local = prepared(2 * MIB);
-        tell("clear");
-        assert!((0..9000).any(|_| early.run().unwrap().route == Route::Staged));
-        assert_eq!([early_local, late_local].map(|b| b.run().unwrap().route), [Route::Local; 2]);
+        assert_eq!(early.run().unwrap().route, Route::Staged);
+        eventually("the batch takes the peer route", || {
+            early.run().unwrap().route == Route::CudaPeer
+        });
+        assert_eq!(early_local.run().unwrap().route, Route::Local);
     }
 );
 

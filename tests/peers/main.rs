@@ -38,8 +38,8 @@ macro_rules! cuda_test {
 mod amd;
 #[cfg(feature = "cuda")]
 mod failures;
-#[cfg(feature = "cuda")]
-mod graphs;
+mod shapes;
+
 #[cfg(feature = "cuda")]
 mod growth;
 #[cfg(feature = "cuda")]
@@ -57,10 +57,11 @@ use support::*;
 /// Makes staging slower than a stand-in's peer copy, whatever else the machine is doing.
 const SLOW_LINK: &str = "delay clEnqueueReadBuffer us=10000";
 
-/// Copies between two new buffers, compares, and gives the route.
+/// Copies between two new buffers once their link has been probed, compares, and gives the route.
 fn route_between(engine: &Engine, from: &Device, to: &Device) -> Route {
     let data = noise(from.info().index as u64, 4 * MIB);
     let (x, y) = (from.upload(&data).unwrap(), to.alloc(data.len()).unwrap());
+    engine.explain(&x, &y).unwrap();
     let route = engine.copy(&x, &y).unwrap().wait().unwrap().route;
     assert_holds(&y, &data);
     route

@@ -32,11 +32,7 @@ cuda_test!(
         assert_eq!(ordinals, [Some(1), Some(0), None]);
         assert_eq!(routes_both_ways(Engine::builder()), [Route::CudaPeer; 2]);
         assert!(cuda_count("direct") == 4 && cuda_count("probing") > 0 && warnings().is_empty());
-        assert_eq!(
-            cuda_count("cuCtxEnablePeerAccess"),
-            4,
-            "once a direction, in the probe and for real"
-        );
+        assert_eq!(cuda_count("cuCtxEnablePeerAccess"), 0, "our buffers are granted one by one");
         eventually("all is released", || cuda_count("live") == 0 && live() == [0; 6]);
     }
 );
@@ -62,35 +58,25 @@ cuda_test!(
     10,
     "",
     "",
-    fn ten_gpus_meet_the_peer_limit_and_still_copy_in_all_90_directions() {
+    fn ten_gpus_copy_our_buffers_with_no_peer_access_and_an_apps_pointers_up_to_its_limit() {
         let engine = Engine::builder().route(Route::CudaPeer).build().unwrap();
         let gpus: Vec<_> = (0..10).map(|i| engine.open(&format!("gpu:{i}")).unwrap()).collect();
-        let pairs = || {
-            (0..10)
-                .flat_map(|from| (0..10).map(move |to| (from, to)))
-                .filter(|(from, to)| from != to)
-        };
-        // The probes come first and at full speed. A forced route does not depend on their timings.
+        // The probes run at full speed. A forced route does not depend on their timings.
         tell("clear");
-        let buffers: Vec<_> = gpus.iter().map(|gpu| gpu.alloc::<u8>(2 * MIB).unwrap()).collect();
-        let refused = |&(from, to): &(usize, usize)| {
-            engine.copy(&buffers[from], &buffers[to]).and_then(|copy| copy.wait()).is_err()
-        };
-        let refused: Vec<_> = pairs().filter(refused).collect();
-        assert!(cuda_count("fired") > 0 && refused.len() == 18, "{refused:?}");
-        assert!(
-            warnings().len() == refused.len()
-                && warnings().iter().all(|text| text.contains("peer limit")),
-            "{:?}",
-            warnings()
-        );
-
-        let free = Engine::new().unwrap();
-        let gpus: Vec<_> = (0..10).map(|i| free.open(&format!("gpu:{i}")).unwrap()).collect();
-        for (from, to) in pairs() {
-            let route = route_between(&free, &gpus[from], &gpus[to]);
-            assert!(route == Route::Staged || !refused.contains(&(from, to)));
+        for gpu in &gpus[1..] {
+            assert_eq!(route_between(&engine, &gpus[0], gpu), Route::CudaPeer);
         }
+        assert_eq!((cuda_count("cuCtxEnablePeerAccess"), cuda_count("direct")), (0, 9));
+
+        let apps: Vec<_> =
+            gpus.iter().map(|gpu| CudaApp::new(gpu.info(), Style::Primary, MIB)).collect();
+        let copy = |engine: &Engine, to: &CudaApp| {
+            engine.copy(&apps[0].adopt(engine), &to.adopt(engine))?.wait()
+        };
+        let refused: Vec<_> = (1..10).filter(|&to| copy(&engine, &apps[to]).is_err()).collect();
+        assert!(cuda_count("fired") > 0 && refused == [9], "{refused:?}");
+        assert_one_warning("peer limit");
+        assert_eq!(copy(&Engine::new().unwrap(), &apps[9]).unwrap().route, Route::Staged);
     }
 );
 
@@ -123,12 +109,29 @@ cuda_test!(
     2,
     "drops:0>1",
     "",
-    fn a_collective_that_meets_a_refused_probe_reports_staged() {
-        let ((engine, a, b), data) = (setup(), noise(1, 4 * MIB));
-        let buffers = [a.upload(&data).unwrap(), b.alloc(data.len()).unwrap()];
+    fn a_forced_route_waits_for_its_probe_and_writes_nothing_if_that_fails() {
+        let ((engine, a, b), data) =
+            (setup_with(Engine::builder().route(Route::CudaPeer)), noise(1, 4 * MIB));
+        let buffers = [a.alloc(data.len()).unwrap(), b.upload(&data).unwrap()];
         let broadcast = engine.group(&[a, b]).unwrap().broadcast(&buffers[0], &buffers).unwrap();
-        assert_eq!((broadcast.wait().unwrap().route, cuda_count("fired")), (Route::Staged, 1));
+        assert!(matches!(broadcast.wait(), Err(Error::RouteUnavailable { .. })));
+        assert_eq!(cuda_count("fired"), 1);
         assert_holds(&buffers[1], &data);
+    }
+);
+
+cuda_test!(
+    2,
+    "hangs:0>1",
+    "",
+    fn copies_are_staged_while_the_probe_runs() {
+        let ((engine, a, b), data) = (setup(), noise(1, 4 * MIB));
+        let (x, y) = (a.upload(&data).unwrap(), b.alloc(data.len()).unwrap());
+        let route = || engine.copy(&x, &y).unwrap().wait().unwrap().route;
+        assert_eq!(route(), Route::Staged);
+        eventually("the probe hangs", || cuda_count("fired") > 0);
+        assert!(route() == Route::Staged && warnings().is_empty());
+        assert_holds(&y, &data);
     }
 );
 
@@ -211,5 +214,21 @@ cuda_test!(
         assert_eq!(routes_both_ways(Engine::builder()), [Route::Staged; 2]);
         assert_eq!(cuda_count("cuInit"), 0);
         assert_one_warning("the driver is for CUDA 11.2, and CUDA 11.4 is needed");
+    }
+);
+
+cuda_test!(
+    2,
+    "slow-link",
+    "",
+    fn a_memory_pools_pointers_are_staged_between_gpus() {
+        let ((engine, a, b), data) = (setup(), noise(3, 4 * MIB));
+        let (app, y) =
+            (CudaApp::new(a.info(), Style::Pooled, data.len()), b.upload(&data).unwrap());
+        assert_eq!(
+            engine.copy(&y, &app.adopt(&engine)).unwrap().wait().unwrap().route,
+            Route::Staged
+        );
+        assert_same(&app.download(), &data);
     }
 );

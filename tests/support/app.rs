@@ -19,6 +19,7 @@ unsafe extern "C" {
     pub fn clferry_calibrate(engine: Raw, from: Raw, to: Raw) -> i32;
     pub fn clferry_forget_context(engine: Raw, context: Raw) -> i32;
     pub fn clferry_alloc(engine: Raw, queue: Raw, size: usize, peer: Raw, mem: *mut Raw) -> i32;
+    pub fn clferry_alloc_host(engine: Raw, queue: Raw, size: usize, host: *mut Raw) -> i32;
     pub fn clferry_copy(
         engine: Raw,
         from: Raw,
@@ -105,7 +106,7 @@ impl Drop for Owned {
 }
 
 /// A context and one queue in it.
-pub struct Site {
+pub struct AppContext {
     pub queue: Owned,
     pub context: Owned,
 }
@@ -120,11 +121,11 @@ pub fn raw_devices() -> [Raw; 2] {
     DEVICES.map(|device| device as Raw)
 }
 
-pub fn sites(properties: u64) -> [Site; 2] {
-    raw_devices().map(|device| Site::new(&[device], properties))
+pub fn app_contexts(properties: u64) -> [AppContext; 2] {
+    raw_devices().map(|device| AppContext::new(&[device], properties))
 }
 
-impl Site {
+impl AppContext {
     /// The queue is on the first of the context's devices.
     pub fn new(devices: &[Raw], properties: u64) -> Self {
         let context = Owned::new(clReleaseContext, |code| unsafe {
@@ -207,8 +208,8 @@ impl Site {
     }
 }
 
-/// A queue's site, a buffer and an offset.
-pub type End<'a> = (&'a Site, &'a Owned, usize);
+/// A queue's context, a buffer and an offset.
+pub type End<'a> = (&'a AppContext, &'a Owned, usize);
 
 /// An engine of the C API.
 pub struct Ferry(pub Raw);
@@ -261,26 +262,128 @@ impl Ferry {
         }
     }
 
-    pub fn alloc(&self, site: &Site, size: usize, peer: Option<&Site>) -> Owned {
+    pub fn alloc(&self, context: &AppContext, size: usize, peer: Option<&AppContext>) -> Owned {
         let peer = peer.map_or(null_mut(), |peer| peer.queue.0);
         Owned::mem(|code| unsafe {
             let mut mem = null_mut();
-            *code = clferry_alloc(self.0, site.queue.0, size, peer, &raw mut mem);
+            *code = clferry_alloc(self.0, context.queue.0, size, peer, &raw mut mem);
             mem
         })
+    }
+
+    pub fn alloc_host(&self, context: &AppContext, size: usize) -> Raw {
+        let mut host = null_mut();
+        assert_eq!(unsafe { clferry_alloc_host(self.0, context.queue.0, size, &raw mut host) }, 0);
+        host
     }
 
     pub fn finish(&self) -> i32 {
         unsafe { clferry_finish(self.0) }
     }
 
-    pub fn forget(&self, site: &Site) {
-        assert_eq!(unsafe { clferry_forget_context(self.0, site.context.0) }, 0);
+    pub fn forget(&self, context: &AppContext) {
+        assert_eq!(unsafe { clferry_forget_context(self.0, context.context.0) }, 0);
     }
 }
 
 impl Drop for Ferry {
     fn drop(&mut self) {
         unsafe { clferry_destroy(self.0) };
+    }
+}
+
+impl AppContext {
+    /// An image of `size` pixels, with layers on the axis after the last. `None` if the driver lacks the format.
+    pub fn image(
+        &self,
+        flags: u64,
+        kind: u32,
+        format: [u32; 2],
+        size: [usize; 3],
+        data: &[u8],
+    ) -> Option<Owned> {
+        let [width, height, depth] = size;
+        let (height, depth, layers) = match kind {
+            CL_MEM_OBJECT_IMAGE1D_ARRAY => (0, 0, height),
+            CL_MEM_OBJECT_IMAGE2D_ARRAY => (height, 0, depth),
+            _ => (height, depth, 0),
+        };
+        let buffer = (kind == CL_MEM_OBJECT_IMAGE1D_BUFFER).then(|| self.buffer(0, data));
+        let (flags, host, parent) = match &buffer {
+            Some(buffer) => (flags, null_mut(), buffer.0.addr()),
+            None => (flags | CL_MEM_COPY_HOST_PTR, data.as_ptr().cast_mut().cast(), 0),
+        };
+        let description = [kind as usize, width, height, depth, layers, 0, 0, 0, parent];
+        let (context, mut code) = (self.context.0, 0);
+        let image = unsafe {
+            clCreateImage(
+                context,
+                flags,
+                format.as_ptr().cast(),
+                description.as_ptr().cast(),
+                host,
+                &raw mut code,
+            )
+        };
+        (code != CL_IMAGE_FORMAT_NOT_SUPPORTED).then(|| {
+            Owned::mem(|made| {
+                unsafe { *made = code };
+                image
+            })
+        })
+    }
+
+    /// Reads through a buffer, so that it works whatever the image's flags.
+    pub fn read_image(&self, image: &Owned, size: [usize; 3], len: usize) -> Vec<u8> {
+        let mut parent: Raw = null_mut();
+        unsafe {
+            clGetImageInfo(
+                image.0,
+                CL_IMAGE_BUFFER,
+                size_of::<Raw>(),
+                (&raw mut parent).cast(),
+                null_mut(),
+            )
+        };
+        if !parent.is_null() && unsafe { clRetainMemObject(parent) } == 0 {
+            return self.read(&Owned(parent, clReleaseMemObject), len);
+        }
+        let (mut bytes, origin) = (vec![0u8; len], [0; 3]);
+        let (at, to) = (origin.as_ptr(), bytes.as_mut_ptr().cast());
+        if unsafe {
+            clEnqueueReadImage(
+                self.queue.0,
+                image.0,
+                1,
+                at,
+                size.as_ptr(),
+                0,
+                0,
+                to,
+                0,
+                null(),
+                null_mut(),
+            )
+        } == 0
+        {
+            return bytes;
+        }
+        // The image is closed to the host.
+        let buffer = self.buffer(0, &bytes);
+        let code = unsafe {
+            clEnqueueCopyImageToBuffer(
+                self.queue.0,
+                image.0,
+                buffer.0,
+                origin.as_ptr(),
+                size.as_ptr(),
+                0,
+                0,
+                null(),
+                null_mut(),
+            )
+        };
+        assert_eq!(code, 0);
+        self.read(&buffer, len)
     }
 }

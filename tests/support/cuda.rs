@@ -63,6 +63,7 @@ pub enum Style {
     Primary,
     OwnContext,
     Managed,
+    Pooled,
 }
 
 impl CudaApp {
@@ -77,10 +78,10 @@ impl CudaApp {
                 ok(cuCtxPushCurrent_v2(context));
             }
             ok(cuStreamCreate(&raw mut stream, 1));
-            ok(if style == Style::Managed {
-                cuMemAllocManaged(&raw mut address, len, 1)
-            } else {
-                cuMemAlloc_v2(&raw mut address, len)
+            ok(match style {
+                Style::Managed => cuMemAllocManaged(&raw mut address, len, 1),
+                Style::Pooled => cuMemAllocAsync(&raw mut address, len, stream),
+                _ => cuMemAlloc_v2(&raw mut address, len),
             });
             ok(cuCtxPopCurrent_v2(&mut null_mut()));
         }

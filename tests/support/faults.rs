@@ -84,14 +84,9 @@ pub fn fail_calls(
                     |found| assert_same(&found, expected),
                 );
             }
-            let [_, queues, .., events_now, maps_now] = live();
-            assert_eq!((maps_now, engine.counters().pool_bytes_in_use), (maps, 0));
-            // NVIDIA's queues keep their last events, so those tests also end with `all_is_released`.
-            let kept = std::env::var("TEST_LAYER").unwrap().contains("NVIDIA");
-            assert!(
-                if kept { events_now <= 2 * queues } else { events_now == events },
-                "{fault} nth={nth}"
-            );
+            let [.., events_now, maps_now] = live();
+            let held = (events_now, maps_now, engine.counters().pool_bytes_in_use);
+            assert_eq!(held, (events, maps, 0), "{fault} nth={nth}");
             intact();
             work().unwrap();
             results.iter().for_each(|result| assert_holds(result, expected));
@@ -179,7 +174,7 @@ pub fn cancel_at_each_command(
 pub fn all_is_released(body: impl FnOnce()) {
     body();
     let began = Instant::now();
-    eventually("OpenCL settles", || live() == [0; 6] || began.elapsed() > PATIENCE / 6);
+    eventually("OpenCL settles", || live() == [0; 6] || began.elapsed() > DEADLINE / 6);
     assert_eq!(live(), [0; 6], "contexts, queues, buffers, code, events and maps");
     #[cfg(feature = "cuda")]
     if cuda::on_stand_in() {

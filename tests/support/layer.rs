@@ -37,6 +37,7 @@ pub fn on_pocl(command: &mut Command) -> &mut Command {
         "CLFERRY_TEST_TO",
         "CLFERRY_ROUTE",
         "CLFERRY_PEER",
+        "CLFERRY_COMPRESS",
         "CLFERRY_LEAK_MIB",
     ] {
         command.env_remove(name);

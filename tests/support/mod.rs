@@ -5,9 +5,9 @@ pub mod app;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 pub mod faults;
-#[path = "../../examples/support/mod.rs"]
-pub mod kernels;
+
 pub mod layer;
+pub mod places;
 
 use std::sync::{Arc, mpsc};
 use std::task::{Wake, Waker};
@@ -20,7 +20,7 @@ pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
 
 /// How long a test waits for what must happen, before it fails in place of hanging.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const DEADLINE: Duration = Duration::from_secs(60);
 
 /// The two devices under test: `CLFERRY_TEST_FROM` and `CLFERRY_TEST_TO`, or the first and last.
 pub fn selectors() -> [String; 2] {
@@ -78,6 +78,11 @@ pub fn noise(seed: u64, len: usize) -> Vec<u8> {
     bytemuck::cast_slice(&words)[..len].to_vec()
 }
 
+/// As `noise`, in bytes that compress to about a third.
+pub fn compressible(seed: u64, len: usize) -> Vec<u8> {
+    noise(seed, len).into_iter().map(|byte| 100 + (byte & 1)).collect()
+}
+
 /// As `assert_eq!`, but it names the first difference and does not print megabytes.
 #[track_caller]
 pub fn assert_same<T: PartialEq + std::fmt::Debug>(found: &[T], expected: &[T]) {
@@ -97,7 +102,7 @@ pub fn assert_holds(buffer: &Buffer<u8>, expected: &[u8]) {
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let began = Instant::now();
     while !holds() {
-        assert!(began.elapsed() < PATIENCE, "never happened: {what}");
+        assert!(began.elapsed() < DEADLINE, "never happened: {what}");
         std::thread::sleep(Duration::from_millis(1));
     }
 }

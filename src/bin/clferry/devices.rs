@@ -8,7 +8,7 @@ use crate::{output, size};
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// List only the device that this names
+    /// List only the devices that this fits, such as gpu, nvidia, pocl or part of a name
     device: Option<String>,
     /// Print JSON
     #[arg(long)]
@@ -54,10 +54,15 @@ impl From<&'static DeviceInfo> for Described {
 
 pub fn run(options: &Options) -> Result<()> {
     let devices = clferry::devices()?;
-    let named = options.device.as_deref().map(clferry::find).transpose()?;
-    let listed = named.map_or(devices, std::slice::from_ref);
+    let listed: Vec<_> = match options.device.as_deref().map(clferry::find) {
+        None => devices.iter().collect(),
+        Some(Err(clferry::Error::AmbiguousDevice { candidates, .. })) => {
+            devices.iter().filter(|info| candidates.contains(&info.to_string())).collect()
+        }
+        Some(found) => vec![found?],
+    };
     if options.json {
-        let results: Vec<_> = listed.iter().map(Described::from).collect();
+        let results: Vec<_> = listed.into_iter().map(Described::from).collect();
         return output::json(&serde_json::json!({ "results": results }));
     }
     let row = |info: &DeviceInfo| {
@@ -66,14 +71,14 @@ pub fn run(options: &Options) -> Result<()> {
         vec![
             info.index.to_string(),
             format!("{}:{}", info.kind, among_kind.count()),
-            info.name.clone(),
-            info.vendor.clone(),
+            size::show(info.memory as usize),
             info.platform.clone(),
             known(&info.pci_address),
-            known(&info.uuid),
-            size::show(info.memory as usize),
+            known(&info.uuid.as_ref().map(|uuid| uuid.chars().take(8).collect())),
+            info.name.clone(),
         ]
     };
-    let header = ["#", "kind", "name", "vendor", "platform", "PCI", "UUID", "memory"];
-    output::data(output::table(&header, 7, listed.iter().map(row)))
+    // The name comes last, so that a long one does not push the other columns off the screen.
+    let header = ["#", "kind", "memory", "platform", "PCI", "UUID", "name"];
+    output::data(output::table(&header, header.len(), listed.into_iter().map(row)))
 }

@@ -22,6 +22,10 @@ pub fn note(text: impl Display) {
     let _ = writeln!(io::stderr(), "{text}");
 }
 
+pub fn or_unknown(value: Option<impl ToString>) -> String {
+    value.map_or("unknown".into(), |value| value.to_string())
+}
+
 /// The columns from `numbers_from` on are aligned to the right.
 pub fn table(
     header: &[&str],

@@ -3,6 +3,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use anyhow::{Result, bail};
 use rayon::prelude::*;
 
 const PIECE: usize = 64 << 10;
@@ -15,6 +16,16 @@ impl Pattern {
     pub fn fresh() -> Self {
         static ROUND: AtomicU64 = AtomicU64::new(1);
         Self(mix(ROUND.fetch_add(1, Ordering::Relaxed)))
+    }
+
+    /// One that depends only on the generator's seed, so that a run can be repeated.
+    pub fn random(random: &mut Random) -> Self {
+        Self(random.next())
+    }
+
+    /// A second pattern that follows from this one.
+    pub fn other(self) -> Self {
+        Self(mix(self.0))
     }
 
     fn word(self, index: usize) -> [u8; 8] {
@@ -50,6 +61,63 @@ impl Pattern {
             self.fill_piece(offset + i * PIECE, expected);
             piece == expected
         })
+    }
+}
+
+/// Turns noise into rows that suit each of the library's codes, for elements of `size` bytes.
+pub fn make_compressible(bytes: &mut [u8], size: usize) {
+    for (index, row) in bytes.chunks_mut(128).enumerate() {
+        for element in row.chunks_exact_mut(size) {
+            match index % 4 {
+                // Values that lie close together.
+                0 | 1 => {
+                    element[0] &= 7;
+                    element[1..].fill(0x5a);
+                }
+                2 if element[0] > 50 => element.fill(0),
+                // Floats of one magnitude.
+                3 => element[size - 1] = element[size - 1] & 0x80 | 0x3f,
+                _ => {}
+            }
+        }
+    }
+}
+
+/// Fails with the first difference. `offset` is where both slices start in their buffer.
+pub fn compare(found: &[u8], expected: &[u8], offset: usize) -> Result<()> {
+    // Comparing the slices whole is much faster than searching them.
+    if found != expected
+        && let Some(at) = found.iter().zip(expected).position(|(a, b)| a != b)
+    {
+        bail!(
+            "wrong byte at {}: {:#04x} in place of {:#04x}",
+            offset + at,
+            found[at],
+            expected[at]
+        );
+    }
+    Ok(())
+}
+
+/// A small, seeded generator of random numbers.
+pub struct Random(u64);
+
+impl Random {
+    pub fn new(seed: u64) -> Self {
+        Self(mix(seed))
+    }
+
+    fn next(&mut self) -> u64 {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        mix(self.0)
+    }
+
+    pub fn below(&mut self, limit: usize) -> usize {
+        (self.next() % limit as u64) as usize
+    }
+
+    pub fn one_in(&mut self, count: usize) -> bool {
+        self.below(count) == 0
     }
 }
 

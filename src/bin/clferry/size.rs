@@ -39,6 +39,53 @@ pub fn parse(text: &str) -> Result<usize, String> {
     }
 }
 
+/// The value of one `--sizes` flag.
+#[derive(Debug, Clone)]
+pub struct SizeList {
+    pub sizes: Vec<usize>,
+    /// A note for the user, if a comma looks like a part of a number.
+    pub warning: Option<String>,
+}
+
+/// Reads sizes with commas between them. A comma always separates two sizes, even in `1,5M`.
+pub fn parse_list(text: &str) -> Result<SizeList, String> {
+    let hint = without_commas_in_numbers(text).map(|meant| {
+        format!(
+            "A comma separates sizes; it is not a decimal point or a thousands separator. \
+             If you meant {meant}, write that. For a list, give each size a unit, as in 64B,4K."
+        )
+    });
+    let sizes =
+        text.split(',').map(parse).collect::<Result<Vec<_>, _>>().map_err(|error| {
+            hint.as_ref().map_or(error.clone(), |hint| format!("{error}. {hint}"))
+        })?;
+    let warning = hint.map(|hint| {
+        let shown: Vec<_> = sizes.iter().map(|&size| show(size)).collect();
+        format!("'{text}' is read as {} sizes: {}. {hint}", sizes.len(), shown.join(" and "))
+    });
+    Ok(SizeList { sizes, warning })
+}
+
+/// What the user may have meant, if a comma could be a thousands separator or a decimal comma.
+fn without_commas_in_numbers(text: &str) -> Option<String> {
+    let leading_digits = |part: &str| part.bytes().take_while(u8::is_ascii_digit).count();
+    let parts: Vec<_> = text.split(',').collect();
+    let mut meant = parts[0].to_owned();
+    for pair in parts.windows(2) {
+        let (before, after) = (pair[0].trim_start(), pair[1]);
+        let follows_number =
+            (1..=3).contains(&before.len()) && leading_digits(before) == before.len();
+        let has_unit = after.contains(char::is_alphabetic);
+        meant += match leading_digits(after) {
+            3 if follows_number => "",
+            1.. if follows_number && has_unit => ".",
+            _ => ",",
+        };
+        meant += after;
+    }
+    (meant != text).then_some(meant)
+}
+
 /// Reads `90`, `30s`, `10m` or `1.5 h`.
 pub fn parse_time(text: &str) -> Result<Duration, String> {
     let lower = text.trim().to_lowercase();
@@ -96,6 +143,23 @@ mod tests {
         ];
         for (text, bytes) in table {
             assert_eq!(parse(text), Ok(bytes), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_comma_that_could_belong_to_a_number_is_noticed() {
+        let table = [
+            ("1,5M", Some("1.5M")),
+            ("1,024", Some("1024")),
+            ("1,048,576", Some("1048576")),
+            ("4K,2,25 GiB", Some("4K,2.25 GiB")),
+            ("4K,16M", None),
+            ("64B,4K", None),
+            ("100, 1.5 MiB", None),
+            ("64,4096,8192", None),
+        ];
+        for (text, meant) in table {
+            assert_eq!(without_commas_in_numbers(text).as_deref(), meant, "{text}");
         }
     }
 

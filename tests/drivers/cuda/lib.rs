@@ -8,6 +8,7 @@
 //! |---|---|
 //! | `gpus=N` | N GPUs, in the reverse of the test layer's order |
 //! | `old` | the driver is for CUDA 11.2 |
+//! | `exclusive:A`, `prohibited:A` | GPU A reports that compute mode |
 //! | `closed:A>B` | no peer access |
 //! | `drops:A>B` | peer copies report success and write nothing |
 //! | `blind:A>B` | memory that B imports from A's process shows only zeros |
@@ -41,7 +42,6 @@ macro_rules! driver {
 }
 
 mod contexts;
-mod graphs;
 mod memory;
 mod streams;
 
@@ -66,7 +66,6 @@ pub struct State {
     last_handle: usize,
     counts: BTreeMap<&'static str, i64>,
     contexts: contexts::Contexts,
-    graphs: graphs::Graphs,
     memory: memory::Memory,
     streams: streams::Streams,
 }
@@ -134,6 +133,11 @@ driver! {
     fn cuDeviceGetName(_state, name: *mut c_char, _room: i32, _gpu: i32) { put_text(name, "Stand-in GPU") }
     fn cuDeviceTotalMem_v2(_state, bytes: *mut usize, _gpu: i32) { *bytes = 1 << 32 }
     fn cuDeviceGetUuid_v2(_state, uuid: *mut [u8; 16], gpu: i32) { *uuid = [0xa0 + layer_index(gpu) as u8; 16] }
+    fn cuDeviceGetAttribute(_state, value: *mut i32, attribute: u32, gpu: i32) {
+        assert_eq!(attribute, 20, "only CU_DEVICE_ATTRIBUTE_COMPUTE_MODE is known");
+        let is = |mode| is_set(&format!("{mode}:{}", layer_index(gpu)));
+        *value = if is("exclusive") { 3 } else if is("prohibited") { 2 } else { 0 };
+    }
     fn cuDeviceGetPCIBusId(_state, address: *mut c_char, _room: i32, gpu: i32) {
         put_text(address, &format!("0000:{:02X}:00.0", 0x10 + layer_index(gpu)));
     }
@@ -151,12 +155,7 @@ pub extern "C" fn cuGetErrorName(_code: u32, name: *mut *const c_char) -> u32 {
 pub unsafe extern "C" fn cuda_count(name: *const c_char) -> i64 {
     let state = STATE.lock().unwrap();
     match unsafe { CStr::from_ptr(name) }.to_str().unwrap() {
-        "live" => {
-            (state.contexts.live()
-                + state.memory.live()
-                + state.streams.live()
-                + state.graphs.live()) as i64
-        }
+        "live" => (state.contexts.live() + state.memory.live() + state.streams.live()) as i64,
         name => state.counts.get(name).copied().unwrap_or(0),
     }
 }

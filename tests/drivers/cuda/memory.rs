@@ -18,6 +18,8 @@ const TRAILER: usize = 4096;
 pub enum Kind {
     Plain,
     Managed,
+    /// From a memory pool, which peer access between contexts does not open to other GPUs.
+    Pooled,
     /// With the GPUs that have been given access.
     Shared(BTreeSet<i32>),
     Host,
@@ -26,8 +28,7 @@ pub enum Kind {
 pub struct Allocation {
     pub kind: Kind,
     pub context: usize,
-    /// Unlike its address, never used again.
-    pub serial: usize,
+    gpu: i32,
     len: usize,
     bytes: usize,
 }
@@ -77,6 +78,7 @@ impl Memory {
     pub fn resolve(&self, address: usize, len: usize, gpu: i32) -> usize {
         let (start, found) = self.find(address).expect("the memory is allocated");
         assert!(found.kind != Kind::Host && address + len <= start + found.len);
+        assert!(found.kind != Kind::Pooled || found.gpu == gpu, "the pool is open to this GPU");
         if let Kind::Shared(granted) = &found.kind {
             assert!(granted.contains(&gpu), "cuMemSetAccess comes first");
             assert_eq!(
@@ -97,8 +99,9 @@ impl State {
     }
 
     fn record(&mut self, address: usize, kind: Kind, len: usize, bytes: usize) {
-        let (context, serial) = (self.contexts.current(), self.handle());
-        self.memory.allocations.insert(address, Allocation { kind, context, serial, len, bytes });
+        let context = self.contexts.current();
+        let gpu = self.contexts.gpu(context);
+        self.memory.allocations.insert(address, Allocation { kind, context, gpu, len, bytes });
     }
 
     fn remove(&mut self, address: usize) -> Allocation {
@@ -111,6 +114,7 @@ impl State {
 driver! {
     fn cuMemAlloc_v2(state, address: *mut usize, len: usize) { *address = state.allocate(Kind::Plain, len) }
     fn cuMemAllocManaged(state, address: *mut usize, len: usize, _flags: u32) { *address = state.allocate(Kind::Managed, len) }
+    fn cuMemAllocAsync(state, address: *mut usize, len: usize, _stream: usize) { *address = state.allocate(Kind::Pooled, len) }
     fn cuMemFree_v2(state, address: usize) {
         let gone = state.remove(address);
         [address, gone.bytes].into_iter().for_each(|start| unmap(start, gone.len));
@@ -181,6 +185,7 @@ driver! {
                 9 => *answer.cast() = state.contexts.gpu(found.context),
                 11 => *answer.cast() = start,
                 12 => *answer.cast() = found.len,
+                17 => *answer.cast() = usize::from(found.kind == Kind::Pooled),
                 other => panic!("attribute {other}"),
             }
         }

@@ -182,8 +182,14 @@ driver! {
         state.enqueue(stream, [(from, true), (to, false)], len, None);
     }
     fn cuMemcpyDtoDAsync_v2(state, to: usize, from: usize, len: usize, stream: usize) {
-        assert!([from, to].iter().all(|&end| state.memory.find(end).unwrap().1.context == state.contexts.current()));
-        state.enqueue(stream, [(from, true), (to, true)], len, None);
+        let (own, [src, dst]) = (state.contexts.current(), [from, to].map(|end| state.memory.find(end).unwrap().1));
+        // Mapped memory of another context needs only `cuMemSetAccess`, which the copy checks when it runs.
+        assert!(src.context == own && (dst.context == own || matches!(dst.kind, Kind::Shared(_))));
+        let gpus = (state.contexts.gpu(own), state.contexts.gpu(dst.context));
+        if gpus.0 != gpus.1 {
+            state.count(if state.contexts.is_primary(own) { "direct" } else { "probing" });
+        }
+        state.enqueue(stream, [(from, true), (to, true)], len, (gpus.0 != gpus.1).then_some(gpus));
     }
     fn cuMemcpyPeerAsync(state, to: usize, to_context: usize, from: usize, from_context: usize, len: usize, stream: usize) {
         assert_eq!([from, to].map(|end| state.memory.find(end).unwrap().1.context), [from_context, to_context]);

@@ -8,7 +8,7 @@ use opencl_sys::cl_icd::cl_icd_dispatch;
 use opencl_sys::*;
 
 use crate::rules::{Action, consult, count, fails, setting};
-use crate::{Raw, answer, persona, put};
+use crate::{Raw, answer, host_memory, persona, put};
 
 /// Events that report failure. They are never freed, so that their addresses stay theirs.
 static FAILED: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
@@ -145,7 +145,7 @@ macro_rules! plain_commands {
         $(extern "C" fn $name(queue: Raw, $($arg: $kind,)* waits: u32, list: *const Raw, out: *mut Raw) -> i32 {
             let blocking = false $(|| $block != 0)?;
             $(let $block = 0;)?
-            $(persona::touch_host(queue_info(queue, CL_QUEUE_CONTEXT), $host as usize);)?
+            $(host_memory::touch(queue, $host as usize, $size);)?
             let command = Command { call: stringify!($name), queue, size: $size, uses: &$uses, blocking };
             command.run(waits, list, out, |waits, list, out| next!($name(queue, $($arg,)* waits, list, out)))
         })*
@@ -180,6 +180,14 @@ plain_commands! {
         blocks block moves volume(region), uses [(mem, true)];
     clEnqueueCopyBufferRect(src: Raw, dst: Raw, from: Triple, to: Triple, region: Triple,
         src_row: usize, src_slice: usize, dst_row: usize, dst_slice: usize)
+        moves volume(region), uses [(src, false), (dst, true)];
+    clEnqueueReadImage(mem: Raw, block: u32, at: Triple, region: Triple, row: usize, slice: usize, to: Raw)
+        blocks block moves volume(region), uses [(mem, false)];
+    clEnqueueWriteImage(mem: Raw, block: u32, at: Triple, region: Triple, row: usize, slice: usize, from: Bytes)
+        blocks block moves volume(region), uses [(mem, true)];
+    clEnqueueCopyImageToBuffer(src: Raw, dst: Raw, from: Triple, region: Triple, to: usize)
+        moves volume(region), uses [(src, false), (dst, true)];
+    clEnqueueCopyBufferToImage(src: Raw, dst: Raw, from: usize, to: Triple, region: Triple)
         moves volume(region), uses [(src, false), (dst, true)];
     clEnqueueNDRangeKernel(kernel: Raw, dimensions: u32, at: Triple, global: Triple, local: Triple)
         moves 0, uses [];
@@ -225,7 +233,7 @@ extern "C" fn map(
             ));
         }
         count("maps", (code == 0).into());
-        persona::note_mapped(queue_info(queue, CL_QUEUE_CONTEXT), start, len);
+        host_memory::note_mapped(queue, mem, start, len);
         code
     });
     put(code, outcome);
@@ -244,7 +252,7 @@ extern "C" fn unmap(
         Command { call: "clEnqueueUnmapMemObject", queue, size: 0, uses: &[], blocking: false };
     command.run(waits, list, out, |waits, list, out| {
         count("maps", -1);
-        persona::note_unmapped(queue_info(queue, CL_QUEUE_CONTEXT), start);
+        host_memory::note_unmapped(queue, start);
         match persona::shadowed(mem).map(|_| persona::take_map(start)) {
             None => next!(clEnqueueUnmapMemObject(queue, mem, start, waits, list, out)),
             Some(None) => next!(clEnqueueMarkerWithWaitList(queue, waits, list, out)),

@@ -12,6 +12,7 @@ macro_rules! next {
 }
 
 mod commands;
+mod host_memory;
 mod objects;
 mod peers;
 mod persona;
@@ -72,11 +73,32 @@ pub unsafe extern "C" fn clInitLayer(
     objects::install(&mut table);
     peers::install(&mut table);
     persona::install(&mut table);
-    rules::tell(&std::env::var("TEST_LAYER").unwrap_or_default());
-    if rules::setting("peaks").is_some() {
-        unsafe { libc::atexit(rules::print_peaks) };
+    // A process may have two loaders, and each calls this.
+    if OURS.get().is_none() {
+        rules::tell(&std::env::var("TEST_LAYER").unwrap_or_default());
+        if rules::setting("peaks").is_some() {
+            unsafe { libc::atexit(rules::print_peaks) };
+        }
     }
     put(our_entries, entries as u32);
     put(ours, OURS.get_or_init(|| table));
+    0
+}
+
+/// The loader in PyOpenCL's wheel rejects a layer that lacks this function or the next.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn clInitLayerWithProperties(
+    entries: u32,
+    target: *const usize,
+    our_entries: *mut u32,
+    ours: *mut *const cl_icd_dispatch,
+    _properties: Raw,
+) -> i32 {
+    unsafe { clInitLayer(entries, target, our_entries, ours) }
+}
+
+/// There is nothing to clean up.
+#[unsafe(no_mangle)]
+pub extern "C" fn clDeinitLayer() -> i32 {
     0
 }

@@ -70,6 +70,9 @@ extern "C" fn build_program(
     if fails("clBuildProgram") {
         return CL_OUT_OF_RESOURCES;
     }
+    if crate::rules::setting("no-compiler").is_some() {
+        return CL_BUILD_PROGRAM_FAILURE;
+    }
     next!(clBuildProgram(program, n, devices, options, notify, data))
 }
 

@@ -1,6 +1,10 @@
 //! The extensions behind the peer routes.
 //!
-//! With the setting `amd A>B …`, device A lists B as its peer. Imported memory is the CUDA
+//! With the setting `amd A>B …`, device A lists B as its peer. As on ROCm, a peer copy from a
+//! sub-buffer or a `USE_HOST_PTR` buffer is refused, and a second try ends the process. The setting
+//! `unreachable BYTES` does the same for buffers of that length.
+//!
+//! Imported memory is the CUDA
 //! stand-in's, and any use of it while OpenCL has not acquired it ends the process. So does
 //! destroying it while acquired, after which NVIDIA's driver hangs in `clReleaseContext`.
 
@@ -13,6 +17,7 @@ use opencl_sys::cl_icd::cl_icd_dispatch;
 use opencl_sys::*;
 
 use crate::commands::{Command, queue_info};
+use crate::host_memory::mem_info;
 use crate::rules::setting;
 use crate::{Raw, objects, persona};
 
@@ -124,6 +129,17 @@ extern "C" fn amd_copy(
     assert!(context_of(dst) == queue_info(queue, CL_QUEUE_CONTEXT) && context != context_of(dst));
     let own = persona::index_of(queue_info(queue, CL_QUEUE_DEVICE));
     assert!(amd_peers(own).contains(&persona::index_of(device)), "the other device is on the list");
+    static REFUSED: Mutex<Vec<usize>> = Mutex::new(Vec::new());
+    if mem_info(src, CL_MEM_ASSOCIATED_MEMOBJECT) != 0
+        || mem_info(src, CL_MEM_FLAGS) & CL_MEM_USE_HOST_PTR != 0
+        || persona::number("unreachable") == Some(mem_info(src, CL_MEM_SIZE))
+    {
+        let mut refused = REFUSED.lock().unwrap();
+        assert!(!refused.contains(&(src as usize)), "the peer can reach this memory");
+        refused.push(src as usize);
+        crate::rules::count("refusals", 1);
+        return CL_MEM_OBJECT_ALLOCATION_FAILURE;
+    }
 
     let command = Command {
         call: "clEnqueueCopyBufferP2PAMD",

@@ -3,6 +3,9 @@
 //! | Setting | Effect |
 //! |---|---|
 //! | `platform NAME` | the platform's name, which selects the library's quirks |
+//! | `platform-N NAME` | the same, for device N alone |
+//! | `integrated` | the GPUs claim to share the host's memory |
+//! | `no-compiler` | every program fails to build |
 //! | `gpus N` | the first N devices are discrete GPUs, with UUIDs and PCI addresses |
 //! | `name TEXT`, `vendor NUMBER` | those GPUs' name and maker |
 //! | `pageable MICROSECONDS` | a read or write takes that much longer unless its context has mapped the memory |
@@ -63,35 +66,22 @@ pub fn take_map(start: Raw) -> Writable {
     maps.remove(at).1
 }
 
-/// Each mapping: its context, and its bytes.
-static MAPPED: Mutex<Vec<(usize, std::ops::Range<usize>)>> = Mutex::new(Vec::new());
-
-pub fn note_mapped(context: Raw, start: Raw, len: usize) {
-    if number("pageable").is_some() {
-        MAPPED.lock().unwrap().push((context as usize, start as usize..start as usize + len));
-    }
+pub fn is_gpu(device: usize) -> bool {
+    (device as u64) < number("gpus").unwrap_or(0)
 }
 
-pub fn note_unmapped(context: Raw, start: Raw) {
-    MAPPED
-        .lock()
-        .unwrap()
-        .retain(|(owner, bytes)| (*owner, bytes.start) != (context as usize, start as usize));
+pub fn platform_of(device: usize) -> String {
+    setting(&format!("platform-{device}")).or_else(|| setting("platform")).unwrap_or_default()
 }
 
-/// Takes the time that a driver would spend on pageable memory.
-pub fn touch_host(context: Raw, host: usize) {
-    let pinned = MAPPED
-        .lock()
-        .unwrap()
-        .iter()
-        .any(|(owner, bytes)| *owner == context as usize && bytes.contains(&host));
-    if let Some(micros) = number("pageable").filter(|_| !pinned) {
-        std::thread::sleep(std::time::Duration::from_micros(micros));
-    }
+thread_local! {
+    /// PoCL has one platform, so the name to give for it is that of the device last asked about.
+    static LAST_DEVICE: std::cell::Cell<usize> = const { std::cell::Cell::new(0) };
 }
 
-pub fn create_buffer(context: Raw, mut flags: u64, len: usize, host: Raw, code: *mut i32) -> Raw {
+pub fn create_buffer(context: Raw, flags: u64, len: usize, host: Raw, code: *mut i32) -> Raw {
+    let checked = crate::host_memory::check_buffer(context, flags, len, host as usize);
+    let Ok(mut flags) = checked.map_err(|refusal| put(code, refusal)) else { return null_mut() };
     if number("most").is_some_and(|most| len as u64 > most) {
         put(code, CL_INVALID_BUFFER_SIZE);
         return null_mut();
@@ -137,8 +127,8 @@ extern "C" fn platform_info(
     to: Raw,
     size: *mut usize,
 ) -> i32 {
-    match setting("platform") {
-        Some(name) if what == CL_PLATFORM_NAME => {
+    match platform_of(LAST_DEVICE.get()) {
+        name if !name.is_empty() && what == CL_PLATFORM_NAME => {
             answer(format!("{name}\0").as_bytes(), room, to, size)
         }
         _ => next!(clGetPlatformInfo(platform, what, room, to, size)),
@@ -147,7 +137,8 @@ extern "C" fn platform_info(
 
 extern "C" fn device_info(device: Raw, what: u32, room: usize, to: Raw, size: *mut usize) -> i32 {
     let index = index_of(device);
-    let gpu = (index as u64) < number("gpus").unwrap_or(0);
+    let gpu = is_gpu(index);
+    LAST_DEVICE.set(index);
     let value = match (what, number("most")) {
         (CL_DEVICE_MAX_MEM_ALLOC_SIZE, Some(most)) => most.to_ne_bytes().into(),
         (CL_DEVICE_TYPE, _) if gpu => CL_DEVICE_TYPE_GPU.to_ne_bytes().into(),
@@ -157,7 +148,9 @@ extern "C" fn device_info(device: Raw, what: u32, room: usize, to: Raw, size: *m
         (CL_DEVICE_VENDOR_ID, _) if gpu && let Some(id) = number("vendor") => {
             (id as u32).to_ne_bytes().into()
         }
-        (CL_DEVICE_HOST_UNIFIED_MEMORY, _) if gpu => vec![0; 4],
+        (CL_DEVICE_HOST_UNIFIED_MEMORY, _) if gpu => {
+            u32::from(setting("integrated").is_some()).to_ne_bytes().into()
+        }
         (CL_DEVICE_EXTENSIONS, _) if gpu => {
             b"cl_khr_device_uuid cl_khr_pci_bus_info cl_amd_copy_buffer_p2p\0".into()
         }

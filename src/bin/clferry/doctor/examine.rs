@@ -1,14 +1,14 @@
 //! What `doctor` measures of each device, and of each pair.
 
 use anyhow::{Result, ensure};
-use clferry::{DeviceInfo, Engine};
+use clferry::{DeviceInfo, DeviceKind, Engine};
 use serde::Serialize;
 
 use super::system::{Slot, System};
-use crate::bench::Site;
-use crate::bench::ceiling::Ceiling;
-use crate::bench::copy::Pair;
-use crate::bench::measure::median_seconds;
+use crate::bench::app::ceiling::Ceiling;
+use crate::bench::app::device::AppDevice;
+use crate::bench::app::pair::Pair;
+use crate::bench::model::measure::median_seconds;
 use crate::pattern::Pattern;
 use crate::raw::Mem;
 use crate::size::MIB;
@@ -58,23 +58,23 @@ pub struct Loser {
 /// The length of a pool's slab.
 const SLAB: usize = 16 * MIB;
 
-fn speeds(site: &Site, host: &mut [u8]) -> Result<Speeds> {
+fn speeds(side: &AppDevice, host: &mut [u8]) -> Result<Speeds> {
     let (mem, gigabytes, host) =
-        (site.queue.alloc(host.len())?, host.len() as f64 / 1e9, std::cell::RefCell::new(host));
+        (side.queue.alloc(host.len())?, host.len() as f64 / 1e9, std::cell::RefCell::new(host));
     Ok(Speeds {
         up_gb_per_s: gigabytes
-            / median_seconds(|| site.queue.write(&mem, 0, &host.borrow()).and(site.wait()))?,
+            / median_seconds(|| side.queue.write(&mem, 0, &host.borrow()).and(side.wait()))?,
         down_gb_per_s: gigabytes
-            / median_seconds(|| site.queue.read(&mem, 0, &mut host.borrow_mut()))?,
+            / median_seconds(|| side.queue.read(&mem, 0, &mut host.borrow_mut()))?,
     })
 }
 
 pub fn device(engine: &Engine, system: &System, info: &'static DeviceInfo) -> DeviceReport {
     let slot = || info.pci_address.as_ref().map(|address| system.slot(address)).unwrap_or_default();
     let measure = || -> Result<_> {
-        let site = Site::open(engine, info)?;
-        let pageable = speeds(&site, &mut vec![1; SLAB])?;
-        let pinned = speeds(&site, &mut site.queue.alloc_pinned(SLAB)?)?;
+        let side = AppDevice::open(engine, info)?;
+        let pageable = speeds(&side, &mut vec![1; SLAB])?;
+        let pinned = speeds(&side, &mut side.queue.alloc_pinned(SLAB)?)?;
         // At once, since an idle card slows its link.
         Ok((Some(pinned), Some(pageable), slot(), None))
     };
@@ -91,11 +91,16 @@ pub fn device(engine: &Engine, system: &System, info: &'static DeviceInfo) -> De
     }
 }
 
-/// Whether a device treats memory as pinned shows only in its speed, set beside the device's own.
-fn pinned_verdict(report: &DeviceReport, found: Speeds) -> Option<&'static str> {
+/// No query tells whether a device treats memory as pinned. So its speed with that memory, `found`,
+/// is compared with its speeds with its own pinned memory and with pageable memory.
+fn pinned_verdict(
+    kind: DeviceKind,
+    [pinned, pageable]: [Option<Speeds>; 2],
+    found: Speeds,
+) -> Option<&'static str> {
     let rate = |speeds: Speeds| (speeds.up_gb_per_s * speeds.down_gb_per_s).sqrt();
-    match (report.pinned.map(rate), report.pageable.map(rate)) {
-        _ if report.info.shares_host_memory => Some("not needed"),
+    match (pinned.map(rate), pageable.map(rate)) {
+        _ if kind == DeviceKind::Cpu => Some("not needed"),
         (Some(pinned), Some(pageable)) if pinned > 1.3 * pageable => {
             Some(if rate(found) > (pinned * pageable).sqrt() { "yes" } else { "no" })
         }
@@ -112,7 +117,8 @@ pub fn pair(engine: &Engine, ends: [&DeviceReport; 2]) -> PairReport {
 }
 
 fn measure_pair(engine: &Engine, ends: [&DeviceReport; 2], report: &mut PairReport) -> Result<()> {
-    let (from, to) = (&Site::open(engine, ends[0].info)?, &Site::open(engine, ends[1].info)?);
+    let (from, to) =
+        (&AppDevice::open(engine, ends[0].info)?, &AppDevice::open(engine, ends[1].info)?);
     engine.calibrate(&from.device, &to.device)?;
     // As long as a copy can be that takes about 20 ms.
     let affordable = 0.02 / engine.estimate(&from.device, &to.device, 64 * MIB)?.time.as_secs_f64()
@@ -128,11 +134,13 @@ fn measure_pair(engine: &Engine, ends: [&DeviceReport; 2], report: &mut PairRepo
         }
     }
     // Host buffers are allocated and pinned as the pool's slabs are.
-    let slab =
-        if ends[0].info.shares_host_memory { to } else { from }.device.alloc_host::<u8>(SLAB)?;
-    for (index, site) in [from, to].into_iter().enumerate() {
+    let slab = if ends[0].info.kind == DeviceKind::Cpu { to } else { from }
+        .device
+        .alloc_host::<u8>(SLAB)?;
+    for (index, side) in [from, to].into_iter().enumerate() {
+        let (end, found) = (ends[index], slab.write_with(|bytes| speeds(side, bytes))??);
         report.pool_pinned[index] =
-            pinned_verdict(ends[index], slab.write_with(|bytes| speeds(site, bytes))??);
+            pinned_verdict(end.info.kind, [end.pinned, end.pageable], found);
     }
 
     let (pair, pattern) =
@@ -145,4 +153,25 @@ fn measure_pair(engine: &Engine, ends: [&DeviceReport; 2], report: &mut PairRepo
     [report.gb_per_s, report.ceiling_gb_per_s] =
         [time, ceiling].map(|time| Some(len as f64 / time / 1e9));
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_cpu_needs_no_pinning() {
+        let speed = |rate| Speeds { up_gb_per_s: rate, down_gb_per_s: rate };
+        let table = [
+            (DeviceKind::Cpu, 40.0, 10.0, Some("not needed")),
+            (DeviceKind::Gpu, 40.0, 35.0, Some("yes")),
+            (DeviceKind::Gpu, 40.0, 12.0, Some("no")),
+            // An integrated GPU may be as fast with either kind of memory, and then nothing shows.
+            (DeviceKind::Gpu, 11.0, 11.0, None),
+        ];
+        for (kind, pinned, found, verdict) in table {
+            let own = [Some(speed(pinned)), Some(speed(10.0))];
+            assert_eq!(pinned_verdict(kind, own, speed(found)), verdict);
+        }
+    }
 }

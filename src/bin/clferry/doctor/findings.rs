@@ -3,6 +3,7 @@
 use clferry::DeviceKind;
 use serde::Serialize;
 
+use super::compute_mode::ComputeMode;
 use super::examine::{DeviceReport, PairReport};
 use super::system::{AMD, Card, NVIDIA};
 use crate::size::{self, MIB};
@@ -18,6 +19,8 @@ pub struct Facts<'a> {
     pub devices: &'a [DeviceReport],
     pub pairs: &'a [PairReport],
     pub cards: &'a [Card],
+    /// The index and mode of each GPU that is not in the default compute mode.
+    pub compute_modes: &'a [(usize, ComputeMode)],
     pub locked_memory_limit: Option<u64>,
     pub built_with_cuda: bool,
 }
@@ -25,12 +28,36 @@ pub struct Facts<'a> {
 /// The pool's default budget.
 const POOL: usize = 128 * MIB;
 const LOW_SHARE: f64 = 0.6;
+/// Below this many GB/s, as on PCIe 3, a card's kernels are many times faster than its link.
+const SLOW_LINK: f64 = 16.0;
 
 pub fn findings(facts: &Facts<'_>) -> Vec<Finding> {
     let mut all = Vec::new();
     let mut add = |kind, problem, remedy| all.push(Finding { kind, problem, remedy });
     let gpus = || facts.devices.iter().filter(|device| device.info.kind == DeviceKind::Gpu);
 
+    if facts.devices.is_empty() {
+        add(
+            "no-driver",
+            "No OpenCL device was found, so nothing was measured.".into(),
+            "Install an OpenCL loader and your device's OpenCL driver. The error on stderr names the packages.",
+        );
+    }
+    for (device, mode) in facts.compute_modes {
+        let effect = match mode {
+            ComputeMode::ExclusiveProcess => {
+                "exclusive-process compute mode. Other processes, such as MPI ranks, cannot use it at the same time, and the driver may refuse the further contexts that clferry creates"
+            }
+            ComputeMode::Prohibited => {
+                "prohibited compute mode, so no process can create a context on it"
+            }
+        };
+        add(
+            "compute-mode",
+            format!("Device {device} is in {effect}."),
+            "As root, run `nvidia-smi --compute-mode=DEFAULT`; `--id=PCI_ADDRESS` limits that to one GPU. On a cluster, ask the scheduler or the administrator for the default mode.",
+        );
+    }
     for DeviceReport { device, slot, info, error, .. } in facts.devices {
         let (now, most) = (slot.link_now, slot.link_most);
         if now.lanes_worth().zip(most.lanes_worth()).is_some_and(|(now, most)| now < most) {
@@ -73,7 +100,10 @@ pub fn findings(facts: &Facts<'_>) -> Vec<Finding> {
         if let Some(share) = share_of_ceiling.filter(|share| *share < LOW_SHARE) {
             add(
                 "below-ceiling",
-                format!("From {from} to {to}, copies reach {:.0}% of the ceiling.", 100.0 * share),
+                format!(
+                    "From {from} to {to}, copies reach only {:.0}% of the speed of a plain read and write at once.",
+                    100.0 * share
+                ),
                 "The host relays each chunk, so leave it a free core, on the devices' NUMA node (numactl), and stop other work.",
             );
         }
@@ -85,9 +115,24 @@ pub fn findings(facts: &Facts<'_>) -> Vec<Finding> {
             );
         }
     }
-    if let Some(limit) = facts
-        .locked_memory_limit
-        .filter(|&limit| limit < POOL as u64 && gpus().any(|gpu| !gpu.info.shares_host_memory))
+    for pair in facts.pairs.iter().filter(|pair| pair.route == Some("staged")) {
+        let is_card =
+            |end: &String| gpus().any(|gpu| gpu.device == *end && !gpu.info.shares_host_memory);
+        let PairReport { from, to, .. } = pair;
+        if let Some(rate) =
+            pair.ceiling_gb_per_s.filter(|&rate| rate < SLOW_LINK && is_card(from) && is_card(to))
+        {
+            add(
+                "slow-link",
+                format!(
+                    "From {from} to {to}, the link carries only {rate:.1} GB/s, so compression is likely to gain."
+                ),
+                "Try your data with `clferry bench --case compress --input FILE`, and set CLFERRY_COMPRESS=auto if it gains.",
+            );
+        }
+    }
+    if let Some(limit) =
+        facts.locked_memory_limit.filter(|&limit| limit < POOL as u64 && gpus().next().is_some())
     {
         add(
             "locked-memory",

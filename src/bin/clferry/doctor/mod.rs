@@ -1,5 +1,6 @@
 //! `clferry doctor`: what is slow, why, and what to do.
 
+mod compute_mode;
 mod examine;
 mod findings;
 mod system;
@@ -13,7 +14,8 @@ use serde::Serialize;
 use self::examine::{DeviceReport, PairReport, Speeds};
 use self::findings::{Facts, Finding, findings};
 use self::system::System;
-use crate::{output, pair, size};
+use crate::output::or_unknown;
+use crate::{output, selection, size};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -32,15 +34,11 @@ struct Report {
     findings: Vec<Finding>,
 }
 
-fn known(value: Option<impl ToString>) -> String {
-    value.map_or("unknown".into(), |value| value.to_string())
-}
-
 pub fn run(options: &Options) -> Result<()> {
     anyhow::ensure!(options.sysroot.is_dir(), "{} is no folder", options.sysroot.display());
     // With no driver there is still a bus to look at.
     let (engine, system, openable) =
-        (Engine::new()?, System(options.sysroot.clone()), pair::openable());
+        (Engine::new()?, System(options.sysroot.clone()), selection::openable());
     let infos = openable.as_deref().unwrap_or_default();
     let devices: Vec<_> =
         infos.iter().map(|info| examine::device(&engine, &system, info)).collect();
@@ -56,10 +54,14 @@ pub fn run(options: &Options) -> Result<()> {
         .map(|ends| examine::pair(&engine, ends))
         .collect();
 
+    let compute_modes: Vec<_> = (clferry::devices().unwrap_or_default().iter())
+        .filter_map(|info| Some((info.index, compute_mode::restriction(info)?)))
+        .collect();
     let findings = findings(&Facts {
         devices: &devices,
         pairs: &pairs,
         cards: &system.cards(),
+        compute_modes: &compute_modes,
         locked_memory_limit: system.locked_memory_limit(),
         built_with_cuda: cfg!(feature = "cuda"),
     });
@@ -76,34 +78,37 @@ impl Report {
     fn in_words(&self) -> Vec<String> {
         let mut lines = Vec::new();
         let speeds = |speeds: Option<Speeds>| {
-            known(speeds.map(|own| {
+            or_unknown(speeds.map(|own| {
                 format!("{:.1} GB/s up, {:.1} down", own.up_gb_per_s, own.down_gb_per_s)
             }))
         };
         for DeviceReport { info, driver, slot, pinned, pageable, .. } in &self.devices {
-            lines.extend([
-                info.to_string(),
-                format!("  driver        {driver}"),
-                format!("  link          {} now, {} at most", slot.link_now, slot.link_most),
-                format!("  NUMA node     {}", known(slot.numa_node)),
-                format!("  pinned        {}", speeds(*pinned)),
-                format!("  pageable      {}\n", speeds(*pageable)),
-            ]);
+            lines.extend([info.to_string(), format!("  driver        {driver}")]);
+            // A CPU is on no bus.
+            if info.kind != DeviceKind::Cpu {
+                let is_known =
+                    slot.link_now != Default::default() || slot.link_most != Default::default();
+                let link =
+                    is_known.then(|| format!("{} now, {} at most", slot.link_now, slot.link_most));
+                lines.push(format!("  link          {}", or_unknown(link)));
+                lines.push(format!("  NUMA node     {}", or_unknown(slot.numa_node)));
+            }
+            lines.push(format!("  pinned        {}", speeds(*pinned)));
+            lines.push(format!("  pageable      {}\n", speeds(*pageable)));
         }
         for pair in &self.pairs {
             let PairReport { from, to, .. } = pair;
-            let [at_source, at_destination] = pair.pool_pinned.map(known);
+            let [at_source, at_destination] = pair.pool_pinned.map(or_unknown);
             let [rate, ceiling] = [pair.gb_per_s, pair.ceiling_gb_per_s]
-                .map(|rate| known(rate.map(|rate| format!("{rate:.1} GB/s"))));
-            let share = known(pair.share_of_ceiling.map(|share| format!("{:.0}%", 100.0 * share)));
+                .map(|rate| or_unknown(rate.map(|rate| format!("{rate:.1} GB/s"))));
             lines.push(format!(
                 "from {from} to {to}{}",
                 if pair.same_gpu { ", two contexts on the same GPU" } else { "" }
             ));
             lines.push(format!(
                 "  route         {}: {rate} for {}",
-                known(pair.route),
-                known(pair.bytes.map(size::show))
+                or_unknown(pair.route),
+                or_unknown(pair.bytes.map(size::show))
             ));
             lines.extend(
                 pair.other_routes
@@ -113,9 +118,7 @@ impl Report {
             lines.push(format!(
                 "  pool pinned   source: {at_source}; destination: {at_destination}"
             ));
-            lines.push(format!(
-                "  ceiling       {ceiling} for staging; this route reaches {share} of that\n"
-            ));
+            lines.push(format!("  both legs     {ceiling} by a plain read and a plain write at once, which is about what staging can reach\n"));
         }
         lines.push(
             if self.findings.is_empty() { "No problem was found." } else { "Findings" }.into(),

@@ -50,7 +50,12 @@ impl fmt::Display for Link {
         match (self.generation, self.width) {
             (None, None) => f.write_str("unknown"),
             (generation, width) => {
-                write!(f, "PCIe {} x{}", super::known(generation), super::known(width))
+                write!(
+                    f,
+                    "PCIe {} x{}",
+                    crate::output::or_unknown(generation),
+                    crate::output::or_unknown(width)
+                )
             }
         }
     }

@@ -4,6 +4,7 @@
 
 use std::ffi::c_void;
 use std::ptr::{null, null_mut};
+use std::sync::LazyLock;
 
 use anyhow::{Result, bail};
 use cl3::memory::*;
@@ -30,6 +31,7 @@ macro_rules! create {
     }};
 }
 
+mod image;
 mod kernel;
 
 pub use self::kernel::Kernel;
@@ -42,6 +44,20 @@ pub fn call(name: &str, function: impl FnOnce(&cl3::OpenClRuntime) -> Option<i32
     }
 }
 
+/// The variable that lists the drivers, for child processes. It must be read before the first OpenCL
+/// call, since the Khronos loader cuts it at its first colon.
+pub static DRIVER_LIST: LazyLock<Option<(&str, std::ffi::OsString)>> =
+    LazyLock::new(|| std::env::var_os("OCL_ICD_FILENAMES").map(|list| ("OCL_ICD_FILENAMES", list)));
+
+/// The devices of all platforms that answer, in the order in which clferry numbers them.
+pub fn device_ids() -> Result<Vec<Handle>> {
+    let platforms = cl3::platform::get_platform_ids().map_err(cl3::error_codes::ClError)?;
+    let devices_of = |platform| {
+        cl3::device::get_device_ids(platform, cl3::device::CL_DEVICE_TYPE_ALL).unwrap_or_default()
+    };
+    Ok(platforms.into_iter().flat_map(devices_of).collect())
+}
+
 /// One reference to a `cl_mem`.
 pub struct Mem(pub Handle);
 
@@ -49,6 +65,12 @@ impl Mem {
     /// The same memory as a buffer of the engine, which must outlive it.
     pub fn of<T: bytemuck::Pod>(buffer: &Buffer<T>) -> Result<Self> {
         cl!(clRetainMemObject(buffer.raw())).map(|()| Self(buffer.raw()))
+    }
+
+    /// `origin` must be a multiple of the device's base address alignment.
+    pub fn sub_buffer(&self, origin: usize, len: usize) -> Result<Self> {
+        let (kind, region) = (CL_BUFFER_CREATE_TYPE_REGION, [origin, len]);
+        create!(clCreateSubBuffer(self.0, 0, kind, region.as_ptr().cast())).map(Self)
     }
 }
 
@@ -62,8 +84,8 @@ impl Drop for Mem {
 pub struct Context(pub Handle);
 
 impl Context {
-    pub fn over(devices: [&Device; 2]) -> Result<Self> {
-        let mut ids = devices.map(Device::raw_device).to_vec();
+    pub fn over(ids: &[Handle]) -> Result<Self> {
+        let mut ids = ids.to_vec();
         ids.dedup();
         create!(clCreateContext(null(), ids.len() as u32, ids.as_ptr(), None, null_mut())).map(Self)
     }
@@ -83,14 +105,11 @@ pub struct Queue {
 
 impl Queue {
     pub fn on(device: &Device) -> Result<Self> {
-        Self::within(device.raw_context(), device)
+        Self::within(device.raw_context(), device.raw_device())
     }
 
-    pub fn within(context: Handle, device: &Device) -> Result<Self> {
-        Ok(Self {
-            handle: create!(clCreateCommandQueue(context, device.raw_device(), 0))?,
-            context,
-        })
+    pub fn within(context: Handle, device: Handle) -> Result<Self> {
+        Ok(Self { handle: create!(clCreateCommandQueue(context, device, 0))?, context })
     }
 
     /// # Safety
@@ -191,7 +210,7 @@ impl Queue {
     }
 
     /// A blocking read of a rectangle into packed bytes or, with `write`, a write of it.
-    pub fn relay_rect(
+    pub fn copy_rect_host(
         &self,
         mem: &Mem,
         origin: [usize; 3],

@@ -1,0 +1,95 @@
+//! Counts the calls that are taken and passed on.
+//!
+//! Under `clferry run`, the counters lie in a file that all of the program's processes map, and the
+//! command prints them. Otherwise each process prints its own at exit.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::{LazyLock, Mutex, Once};
+use std::time::Duration;
+use std::{env, process};
+
+use memmap2::MmapRaw;
+
+use crate::summary::{self, Counters, Reason};
+use crate::transfer::Request;
+use crate::{Raw, lock, objects};
+
+static COUNTERS: LazyLock<&Counters<AtomicU64>> = LazyLock::new(|| shared().unwrap_or_else(own));
+
+fn shared() -> Option<&'static Counters<AtomicU64>> {
+    let file = File::options().read(true).write(true).open(env::var_os(summary::FILE)?).ok()?;
+    let mapping =
+        MmapRaw::map_raw(&file).ok().filter(|all| all.len() == size_of::<Counters<u64>>())?;
+    // SAFETY: the mapping is aligned, has the size of the counters, and is never unmapped. Any bits
+    // are valid atomics, and other processes use them only as such.
+    Some(unsafe { &*Box::leak(Box::new(mapping)).as_ptr().cast() })
+}
+
+fn own() -> &'static Counters<AtomicU64> {
+    static OWNER: AtomicU32 = AtomicU32::new(0);
+    extern "C" fn print() {
+        // A forked child would repeat its parent's counts.
+        if OWNER.load(Relaxed) == process::id() {
+            let _ = writeln!(io::stderr(), "{}", COUNTERS.map(|counter| counter.load(Relaxed)));
+        }
+    }
+    if !summary::is_set(summary::QUIET) {
+        OWNER.store(process::id(), Relaxed);
+        unsafe { libc::atexit(print) };
+    }
+    Box::leak(Box::default())
+}
+
+pub fn start() {
+    COUNTERS.processes.fetch_add(1, Relaxed);
+}
+
+fn add([calls, total]: &[AtomicU64; 2], bytes: usize) {
+    calls.fetch_add(1, Relaxed);
+    total.fetch_add(bytes as u64, Relaxed);
+}
+
+pub fn count_taken(bytes: usize, time: Duration) {
+    add(&COUNTERS.taken, bytes);
+    COUNTERS.nanoseconds.fetch_add(time.as_nanos() as u64, Relaxed);
+}
+
+pub fn count_passed(reason: Reason, bytes: usize) {
+    // The size of a call that the driver will refuse may be any number.
+    add(&COUNTERS.passed[reason as usize], if reason == Reason::Unusual { 0 } else { bytes });
+}
+
+/// Prints the first error, since the summary only counts them.
+pub fn explain_failure(error: &clferry::Error) {
+    static PRINTED: Once = Once::new();
+    if !summary::is_set(summary::QUIET) {
+        PRINTED.call_once(|| {
+            _ = writeln!(io::stderr(), "clferry: leaving a call to the driver: {error}")
+        });
+    }
+}
+
+/// Counts a write of the very memory that one of the last reads filled from another context.
+pub fn look_for_relay(queue: Raw, request: &Request) {
+    const LEAST: usize = 64 << 10;
+    /// The address, length and context of each read, the latest first.
+    static READS: Mutex<[[usize; 3]; 16]> = Mutex::new([[0; 3]; 16]);
+
+    let (host, bytes) = (request.host, request.bytes());
+    let Some((context, _)) = (bytes >= LEAST).then(|| objects::owners_of(queue)).flatten() else {
+        return;
+    };
+    let mut reads = lock(&READS);
+    if !request.is_write {
+        reads.rotate_right(1);
+        reads[0] = [host, bytes, context as usize];
+    } else if let Some(read) = reads.iter_mut().find(|read| read[..2] == [host, bytes]) {
+        if read[2] != context as usize {
+            add(&COUNTERS.relayed, bytes);
+        }
+        *read = [0; 3];
+    }
+}

@@ -1,0 +1,189 @@
+//! Creation with `CL_MEM_COPY_HOST_PTR`. The driver creates the object without that flag, clferry
+//! fills it, and the flag is put back when the program asks.
+
+use std::collections::BTreeMap;
+use std::ptr::null_mut;
+use std::sync::Mutex;
+
+use opencl_sys::cl_icd::cl_icd_dispatch;
+use opencl_sys::*;
+
+use crate::summary::Reason;
+use crate::transfer::Request;
+use crate::{Raw, counters, engine, lock, objects, reads_and_writes, store, threshold};
+
+/// The objects that we have filled, each with the flags that the program gave.
+static FILLED: Mutex<BTreeMap<usize, u64>> = Mutex::new(BTreeMap::new());
+
+pub fn install(table: &mut cl_icd_dispatch) {
+    table.clCreateBuffer = Some(clCreateBuffer);
+    table.clCreateBufferWithProperties = Some(clCreateBufferWithProperties);
+    table.clCreateImage = Some(clCreateImage);
+    table.clGetMemObjectInfo = Some(clGetMemObjectInfo);
+}
+
+/// `create` calls the driver with flags, a host pointer and a place for the code. `size` is
+/// the object's bytes, and `describe` gives the write that fills it.
+unsafe fn create_and_fill(
+    context: Raw,
+    (flags, size, host, code): (u64, usize, Raw, *mut i32),
+    create: impl Fn(u64, Raw, *mut i32) -> Raw,
+    describe: impl Fn(Raw) -> Option<Request>,
+) -> Raw {
+    if flags & CL_MEM_COPY_HOST_PTR == 0 || engine::is_own_call() {
+        return create(flags, host, code);
+    }
+    let take = || {
+        if flags & (CL_MEM_USE_HOST_PTR | CL_MEM_ALLOC_HOST_PTR) != 0 {
+            return Err(Reason::InHostMemory);
+        }
+        // With several devices, the query fails for lack of room. Only the driver knows where the
+        // object should then go.
+        let id = objects::holds_context(context)
+            .then(|| info!(clGetContextInfo(context, CL_CONTEXT_DEVICES) -> usize))
+            .flatten()
+            .ok_or(Reason::Unusual)?;
+        let whole = Request::linear(null_mut(), 0, size, host, true);
+        let device = whole.worthwhile_on(context, id as Raw)?;
+        let mem = create(flags & !CL_MEM_COPY_HOST_PTR, null_mut(), null_mut());
+        if mem.is_null() {
+            return Err(Reason::Unusual);
+        }
+        let transfer = describe(mem).and_then(|request| request.adopt(&device));
+        let filled = transfer.ok_or(Reason::Unusual).and_then(|transfer| transfer.run());
+        filled
+            .and_then(|()| remember(mem, flags))
+            .inspect_err(|_| _ = next!(clReleaseMemObject(mem)))
+    };
+    match if threshold::is_too_short(size) {
+        Err(Reason::Short)
+    } else {
+        engine::as_own_calls(take)
+    } {
+        Ok(mem) => {
+            unsafe { store(code, CL_SUCCESS) };
+            mem
+        }
+        Err(reason) => {
+            counters::count_passed(reason, size);
+            create(flags, host, code)
+        }
+    }
+}
+
+fn remember(mem: Raw, flags: u64) -> Result<Raw, Reason> {
+    extern "C" fn forget(mem: Raw, _: Raw) {
+        lock(&FILLED).remove(&(mem as usize));
+    }
+    if next!(clSetMemObjectDestructorCallback(mem, Some(forget), null_mut())) != CL_SUCCESS {
+        return Err(Reason::Failed);
+    }
+    lock(&FILLED).insert(mem as usize, flags);
+    Ok(mem)
+}
+
+unsafe extern "C" fn clCreateBuffer(
+    context: Raw,
+    flags: u64,
+    size: usize,
+    host: Raw,
+    code: *mut i32,
+) -> Raw {
+    let create = |flags, host, code| next!(clCreateBuffer(context, flags, size, host, code));
+    let describe = |mem| Some(Request::linear(mem, 0, size, host, true));
+    unsafe { create_and_fill(context, (flags, size, host, code), create, describe) }
+}
+
+unsafe extern "C" fn clCreateBufferWithProperties(
+    context: Raw,
+    properties: *const u64,
+    flags: u64,
+    size: usize,
+    host: Raw,
+    code: *mut i32,
+) -> Raw {
+    let create = |flags, host, code| {
+        next!(clCreateBufferWithProperties(context, properties, flags, size, host, code))
+    };
+    if unsafe { properties.as_ref() }.is_some_and(|&first| first != 0) {
+        return create(flags, host, code);
+    }
+    let describe = |mem| Some(Request::linear(mem, 0, size, host, true));
+    unsafe { create_and_fill(context, (flags, size, host, code), create, describe) }
+}
+
+unsafe extern "C" fn clCreateImage(
+    context: Raw,
+    flags: u64,
+    format: *const cl_image_format,
+    description: *const cl_image_desc,
+    host: Raw,
+    code: *mut i32,
+) -> Raw {
+    let create =
+        |flags, host, code| next!(clCreateImage(context, flags, format, description, host, code));
+    // An image's pitches can be asked for later, and must be 0 without a host pointer.
+    let plain = unsafe { description.as_ref().zip(format.as_ref()) }.filter(|(own, _)| {
+        own.image_row_pitch | own.image_slice_pitch == 0
+            && own.buffer.is_null()
+            && own.num_mip_levels == 0
+    });
+    let Some((region, pixel_size)) =
+        plain.and_then(|(own, format)| region_of(own).zip(pixel_size(format)))
+    else {
+        return create(flags, host, code);
+    };
+    let size = region.into_iter().fold(pixel_size, usize::saturating_mul);
+    let describe = |mem| reads_and_writes::pixels(mem, [0; 3], region, [0; 2], host, true);
+    unsafe { create_and_fill(context, (flags, size, host, code), create, describe) }
+}
+
+fn region_of(image: &cl_image_desc) -> Option<[usize; 3]> {
+    let depth = match image.image_type {
+        CL_MEM_OBJECT_IMAGE2D => 1,
+        CL_MEM_OBJECT_IMAGE2D_ARRAY => image.image_array_size,
+        CL_MEM_OBJECT_IMAGE3D => image.image_depth,
+        _ => return None,
+    };
+    Some([image.image_width, image.image_height, depth])
+}
+
+/// For the usual formats. The driver can be asked only once the image exists.
+fn pixel_size(format: &cl_image_format) -> Option<usize> {
+    let channels = match format.image_channel_order {
+        CL_R | CL_A | CL_INTENSITY | CL_LUMINANCE => 1,
+        CL_RG | CL_RA => 2,
+        CL_RGBA | CL_BGRA | CL_ARGB => 4,
+        _ => return None,
+    };
+    match format.image_channel_data_type {
+        CL_SNORM_INT8 | CL_UNORM_INT8 | CL_SIGNED_INT8 | CL_UNSIGNED_INT8 => Some(channels),
+        CL_SNORM_INT16 | CL_UNORM_INT16 | CL_SIGNED_INT16 | CL_UNSIGNED_INT16 | CL_HALF_FLOAT => {
+            Some(2 * channels)
+        }
+        CL_SIGNED_INT32 | CL_UNSIGNED_INT32 | CL_FLOAT => Some(4 * channels),
+        _ => None,
+    }
+}
+
+unsafe extern "C" fn clGetMemObjectInfo(
+    mem: Raw,
+    what: u32,
+    room: usize,
+    to: Raw,
+    size: *mut usize,
+) -> i32 {
+    let code = next!(clGetMemObjectInfo(mem, what, room, to, size));
+    if (code, what) == (CL_SUCCESS, CL_MEM_FLAGS) && !to.is_null() && !lock(&FILLED).is_empty() {
+        let given = |mem: usize| lock(&FILLED).get(&mem).copied();
+        // A sub-buffer inherits the flag.
+        let inherited = || {
+            given(info!(clGetMemObjectInfo(mem, CL_MEM_ASSOCIATED_MEMOBJECT) -> usize)?)?;
+            Some(unsafe { to.cast::<u64>().read_unaligned() } | CL_MEM_COPY_HOST_PTR)
+        };
+        if let Some(flags) = given(mem as usize).or_else(inherited) {
+            unsafe { store(to.cast(), flags) };
+        }
+    }
+    code
+}

@@ -1,0 +1,182 @@
+//! Makes the marker that ends a taken call pass for the event of a read or a write.
+//!
+//! The marker is the driver's own, so its status, callbacks and use in wait lists are right as they
+//! are. Only its command type and its first three profiling times have to be replaced.
+
+use std::ptr::null_mut;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{LazyLock, Mutex};
+
+use opencl_sys::cl_icd::cl_icd_dispatch;
+use opencl_sys::*;
+use rustc_hash::FxHashMap;
+
+use crate::{Raw, lock, store};
+
+type Notify = unsafe extern "C" fn(Raw, i32, Raw);
+
+/// One reference to an event, which is released on drop.
+pub struct Event(usize);
+
+impl Event {
+    /// `make` stores a new event and returns a code, as the `clEnqueue…` functions do.
+    pub fn new(make: impl FnOnce(*mut Raw) -> i32) -> Option<Self> {
+        let mut event = null_mut();
+        (make(&raw mut event) == CL_SUCCESS).then(|| Self(event as usize))
+    }
+
+    pub fn user(context: Raw) -> Option<Self> {
+        let event = next!(clCreateUserEvent(context, null_mut()));
+        (!event.is_null()).then(|| Self(event as usize))
+    }
+
+    pub fn raw(&self) -> Raw {
+        self.0 as Raw
+    }
+
+    pub fn share(&self) -> Self {
+        next!(clRetainEvent(self.raw()));
+        Self(self.0)
+    }
+
+    pub fn set_status(&self, status: i32) {
+        next!(clSetUserEventStatus(self.raw(), status));
+    }
+
+    pub fn has_ended(&self) -> bool {
+        let status = info!(clGetEventInfo(self.raw(), CL_EVENT_COMMAND_EXECUTION_STATUS) -> i32);
+        status.is_none_or(|status| status <= CL_COMPLETE)
+    }
+
+    /// Returns whether its command succeeded.
+    pub fn wait(&self) -> bool {
+        next!(clWaitForEvents(1, &self.raw())) == CL_SUCCESS
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        next!(clReleaseEvent(self.raw()));
+    }
+}
+
+struct Disguise {
+    command_type: u32,
+    /// The marker after which the transfer began.
+    start: Event,
+    /// The program's references, with one for each callback that is still to come.
+    references: usize,
+}
+
+static DISGUISES: LazyLock<Mutex<FxHashMap<usize, Disguise>>> = LazyLock::new(Mutex::default);
+/// Their number, which spares other programs the lock.
+static COUNT: AtomicUsize = AtomicUsize::new(0);
+
+pub fn install(table: &mut cl_icd_dispatch) {
+    table.clRetainEvent = Some(clRetainEvent);
+    table.clReleaseEvent = Some(clReleaseEvent);
+    table.clGetEventInfo = Some(clGetEventInfo);
+    table.clGetEventProfilingInfo = Some(clGetEventProfilingInfo);
+    table.clSetEventCallback = Some(clSetEventCallback);
+}
+
+/// Gives the program our reference to the marker `end`.
+pub fn hand_out(end: Event, start: Event, command_type: u32) -> Raw {
+    let end = std::mem::ManuallyDrop::new(end);
+    COUNT.fetch_add(1, Relaxed);
+    lock(&DISGUISES).insert(end.0, Disguise { command_type, start, references: 1 });
+    end.raw()
+}
+
+/// `use_it` must not call the driver, whose callbacks may come back here.
+fn with_disguise<T>(event: Raw, use_it: impl FnOnce(&mut Disguise) -> T) -> Option<T> {
+    (COUNT.load(Relaxed) > 0).then_some(())?;
+    lock(&DISGUISES).get_mut(&(event as usize)).map(use_it)
+}
+
+fn drop_reference(event: Raw) {
+    let was_last = with_disguise(event, |disguise| {
+        disguise.references -= 1;
+        disguise.references == 0
+    });
+    if was_last == Some(true) {
+        COUNT.fetch_sub(1, Relaxed);
+        let removed = lock(&DISGUISES).remove(&(event as usize));
+        drop(removed);
+    }
+}
+
+unsafe extern "C" fn clRetainEvent(event: Raw) -> i32 {
+    with_disguise(event, |disguise| disguise.references += 1);
+    next!(clRetainEvent(event))
+}
+
+unsafe extern "C" fn clReleaseEvent(event: Raw) -> i32 {
+    drop_reference(event);
+    next!(clReleaseEvent(event))
+}
+
+unsafe extern "C" fn clGetEventInfo(
+    event: Raw,
+    what: u32,
+    room: usize,
+    to: Raw,
+    size: *mut usize,
+) -> i32 {
+    let code = next!(clGetEventInfo(event, what, room, to, size));
+    if (code, what) == (CL_SUCCESS, CL_EVENT_COMMAND_TYPE)
+        && let Some(command_type) = with_disguise(event, |disguise| disguise.command_type)
+    {
+        unsafe { store(to.cast(), command_type) };
+    }
+    code
+}
+
+unsafe extern "C" fn clGetEventProfilingInfo(
+    event: Raw,
+    what: u32,
+    room: usize,
+    to: Raw,
+    size: *mut usize,
+) -> i32 {
+    let code = next!(clGetEventProfilingInfo(event, what, room, to, size));
+    let of_start = match what {
+        CL_PROFILING_COMMAND_QUEUED | CL_PROFILING_COMMAND_SUBMIT => what,
+        CL_PROFILING_COMMAND_START => CL_PROFILING_COMMAND_END,
+        _ => return code,
+    };
+    match with_disguise(event, |disguise| disguise.start.raw()) {
+        Some(start) if code == CL_SUCCESS => {
+            next!(clGetEventProfilingInfo(start, of_start, room, to, size))
+        }
+        _ => code,
+    }
+}
+
+/// A callback may ask about its event after the program has released it.
+unsafe extern "C" fn clSetEventCallback(
+    event: Raw,
+    status: i32,
+    notify: Option<Notify>,
+    data: Raw,
+) -> i32 {
+    unsafe extern "C" fn call_and_let_go(event: Raw, status: i32, own: Raw) {
+        // SAFETY: it is the box from below, and a callback is called once.
+        let (notify, data) = *unsafe { Box::from_raw(own.cast::<(Notify, Raw)>()) };
+        unsafe { notify(event, status, data) };
+        drop_reference(event);
+    }
+    let keep = |_: &Notify| with_disguise(event, |disguise| disguise.references += 1).is_some();
+    let Some(function) = notify.filter(keep) else {
+        return next!(clSetEventCallback(event, status, notify, data));
+    };
+    let own = Box::into_raw(Box::new((function, data)));
+    let code = next!(clSetEventCallback(event, status, Some(call_and_let_go), own.cast()));
+    if code != CL_SUCCESS {
+        // SAFETY: the driver has not taken it.
+        drop(unsafe { Box::from_raw(own) });
+        drop_reference(event);
+    }
+    code
+}

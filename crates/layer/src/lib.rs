@@ -1,0 +1,144 @@
+//! An OpenCL loader layer that hands a program's long reads and writes of pageable memory to clferry.
+//!
+//! The loader calls the functions in our table in place of the driver's. Each either takes its call,
+//! or passes it on unchanged. Anything doubtful is passed on, so error codes are the driver's own.
+#![cfg(target_os = "linux")]
+#![allow(unsafe_code, non_snake_case, clippy::too_many_arguments)]
+// Unless it says otherwise, an unsafe block passes the program's arguments on to the driver, or reads
+// them as the OpenCL specification defines.
+#![allow(clippy::undocumented_unsafe_blocks)]
+
+/// Calls the next layer, or the driver.
+macro_rules! next {
+    ($name:ident($($arg:expr),* $(,)?)) => {{
+        let function = $crate::next_table().$name.expect("a loader fills the whole table");
+        unsafe { function($($arg),*) }
+    }};
+}
+
+/// Asks a `clGet…Info` function for a value of fixed size. It gives `None` if that fails.
+macro_rules! info {
+    ($name:ident($object:expr, $what:expr) -> $type:ty) => {{
+        let mut value = <$type>::default();
+        let (size, to) = (size_of::<$type>(), (&raw mut value).cast());
+        (next!($name($object, $what, size, to, std::ptr::null_mut())) == 0).then_some(value)
+    }};
+}
+
+mod command;
+mod counters;
+mod creation;
+mod engine;
+mod events;
+mod objects;
+mod pinned;
+mod reads_and_writes;
+// `clferry run` reads what this layer counts, and `cargo install` builds it without this crate.
+#[path = "../../../src/bin/clferry/run/summary.rs"]
+mod summary;
+mod threshold;
+mod transfer;
+
+use std::ffi::c_void;
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+
+use opencl_sys::cl_icd::cl_icd_dispatch;
+use opencl_sys::cl_layer::{CL_LAYER_API_VERSION, CL_LAYER_API_VERSION_100, CL_LAYER_NAME};
+use opencl_sys::{CL_INVALID_VALUE, CL_SUCCESS};
+
+/// Any OpenCL handle, or a host pointer.
+type Raw = *mut c_void;
+
+const TABLE_ENTRIES: usize = size_of::<cl_icd_dispatch>() / size_of::<usize>();
+
+/// The next layer's table and ours. A process may hold two loaders, as one with PyOpenCL's wheel does,
+/// and each initialises us. Either's table leads to the same drivers, so the first is kept.
+static TABLES: OnceLock<[cl_icd_dispatch; 2]> = OnceLock::new();
+
+fn next_table() -> &'static cl_icd_dispatch {
+    &TABLES.get().expect("the loader initialises a layer before it calls it")[0]
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Writes a result that the caller may not have asked for.
+unsafe fn store<T>(to: *mut T, value: T) {
+    if !to.is_null() {
+        unsafe { to.write_unaligned(value) };
+    }
+}
+
+/// The loader's first question.
+///
+/// # Safety
+/// The arguments are as for any `clGet…Info` function.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn clGetLayerInfo(what: u32, room: usize, to: Raw, size: *mut usize) -> i32 {
+    let value: &[u8] = match what {
+        CL_LAYER_API_VERSION => &CL_LAYER_API_VERSION_100.to_ne_bytes(),
+        CL_LAYER_NAME => b"clferry\0",
+        _ => return CL_INVALID_VALUE,
+    };
+    if !to.is_null() {
+        if room < value.len() {
+            return CL_INVALID_VALUE;
+        }
+        unsafe { to.cast::<u8>().copy_from(value.as_ptr(), value.len()) };
+    }
+    unsafe { store(size, value.len()) };
+    CL_SUCCESS
+}
+
+/// Takes the next layer's table, and gives ours. The loader skips us for the entries that are null.
+///
+/// # Safety
+/// `next` has `entries` function pointers, and the results can be written.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn clInitLayer(
+    entries: u32,
+    next: *const usize,
+    our_entries: *mut u32,
+    ours: *mut *const cl_icd_dispatch,
+) -> i32 {
+    let entries = TABLE_ENTRIES.min(entries as usize);
+    let tables = TABLES.get_or_init(|| {
+        // SAFETY: a table holds only optional function pointers.
+        let [mut theirs, mut own]: [cl_icd_dispatch; 2] = unsafe { std::mem::zeroed() };
+        unsafe { (&raw mut theirs).cast::<usize>().copy_from(next, entries) };
+        creation::install(&mut own);
+        events::install(&mut own);
+        objects::install(&mut own);
+        pinned::install(&mut own);
+        reads_and_writes::install(&mut own);
+        counters::start();
+        [theirs, own]
+    });
+    unsafe {
+        store(our_entries, entries as u32);
+        store(ours, &tables[1]);
+    }
+    CL_SUCCESS
+}
+
+/// Newer loaders reject a layer that lacks this function.
+///
+/// # Safety
+/// As for [`clInitLayer`].
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn clInitLayerWithProperties(
+    entries: u32,
+    next: *const usize,
+    our_entries: *mut u32,
+    ours: *mut *const cl_icd_dispatch,
+    _properties: *const c_void,
+) -> i32 {
+    unsafe { clInitLayer(entries, next, our_entries, ours) }
+}
+
+/// Our exit handlers do the cleaning up, since older loaders never call this.
+#[unsafe(no_mangle)]
+pub extern "C" fn clDeinitLayer() -> i32 {
+    CL_SUCCESS
+}

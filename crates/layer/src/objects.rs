@@ -1,0 +1,159 @@
+//! Counts the program's references to its contexts and queues.
+//!
+//! The engine keeps queues and pinned memory in each context that it has served. OpenCL does not say
+//! when a program is done with a context, so we count, and let go of it when the program does.
+
+use std::ffi::{c_char, c_void};
+use std::sync::{LazyLock, Mutex};
+
+use opencl_sys::cl_icd::cl_icd_dispatch;
+use rustc_hash::FxHashMap;
+
+use crate::{Raw, engine, lock};
+
+type Notify = Option<unsafe extern "C" fn(*const c_char, *const c_void, usize, Raw)>;
+
+#[derive(Default)]
+struct Objects {
+    /// The references to each context, with one for each of its queues.
+    contexts: FxHashMap<usize, usize>,
+    queues: FxHashMap<usize, Queue>,
+}
+
+struct Queue {
+    references: usize,
+    context: usize,
+    device: usize,
+}
+
+static OBJECTS: LazyLock<Mutex<Objects>> = LazyLock::new(Mutex::default);
+
+pub fn install(table: &mut cl_icd_dispatch) {
+    table.clCreateContext = Some(clCreateContext);
+    table.clCreateContextFromType = Some(clCreateContextFromType);
+    table.clRetainContext = Some(clRetainContext);
+    table.clReleaseContext = Some(clReleaseContext);
+    table.clCreateCommandQueue = Some(clCreateCommandQueue);
+    table.clCreateCommandQueueWithProperties = Some(clCreateCommandQueueWithProperties);
+    table.clRetainCommandQueue = Some(clRetainCommandQueue);
+    table.clReleaseCommandQueue = Some(clReleaseCommandQueue);
+}
+
+/// The context and the device of a queue that the program holds.
+pub fn owners_of(queue: Raw) -> Option<(Raw, Raw)> {
+    let objects = lock(&OBJECTS);
+    objects.queues.get(&(queue as usize)).map(|queue| (queue.context as Raw, queue.device as Raw))
+}
+
+pub fn holds_context(context: Raw) -> bool {
+    lock(&OBJECTS).contexts.contains_key(&(context as usize))
+}
+
+fn add_context_reference(context: Raw) -> Raw {
+    if !context.is_null() && !engine::is_own_call() {
+        *lock(&OBJECTS).contexts.entry(context as usize).or_default() += 1;
+    }
+    context
+}
+
+fn drop_context_reference(context: usize) {
+    let mut objects = lock(&OBJECTS);
+    match objects.contexts.get_mut(&context) {
+        None => {}
+        Some(references @ 2..) => *references -= 1,
+        Some(_) => {
+            objects.contexts.remove(&context);
+            drop(objects);
+            engine::forget_context(context as Raw);
+        }
+    }
+}
+
+fn add_queue(queue: Raw, context: Raw, device: Raw) -> Raw {
+    if !queue.is_null() && !engine::is_own_call() {
+        let context = add_context_reference(context) as usize;
+        let entry = Queue { references: 1, context, device: device as usize };
+        lock(&OBJECTS).queues.insert(queue as usize, entry);
+    }
+    queue
+}
+
+unsafe extern "C" fn clCreateContext(
+    properties: *const isize,
+    count: u32,
+    devices: *const Raw,
+    notify: Notify,
+    data: Raw,
+    code: *mut i32,
+) -> Raw {
+    add_context_reference(next!(clCreateContext(properties, count, devices, notify, data, code)))
+}
+
+unsafe extern "C" fn clCreateContextFromType(
+    properties: *const isize,
+    kind: u64,
+    notify: Notify,
+    data: Raw,
+    code: *mut i32,
+) -> Raw {
+    add_context_reference(next!(clCreateContextFromType(properties, kind, notify, data, code)))
+}
+
+unsafe extern "C" fn clRetainContext(context: Raw) -> i32 {
+    let code = next!(clRetainContext(context));
+    if code == 0 {
+        add_context_reference(context);
+    }
+    code
+}
+
+unsafe extern "C" fn clReleaseContext(context: Raw) -> i32 {
+    if !engine::is_own_call() {
+        drop_context_reference(context as usize);
+    }
+    next!(clReleaseContext(context))
+}
+
+unsafe extern "C" fn clCreateCommandQueue(
+    context: Raw,
+    device: Raw,
+    properties: u64,
+    code: *mut i32,
+) -> Raw {
+    add_queue(next!(clCreateCommandQueue(context, device, properties, code)), context, device)
+}
+
+unsafe extern "C" fn clCreateCommandQueueWithProperties(
+    context: Raw,
+    device: Raw,
+    properties: *const u64,
+    code: *mut i32,
+) -> Raw {
+    let queue = next!(clCreateCommandQueueWithProperties(context, device, properties, code));
+    add_queue(queue, context, device)
+}
+
+unsafe extern "C" fn clRetainCommandQueue(queue: Raw) -> i32 {
+    if !engine::is_own_call()
+        && let Some(known) = lock(&OBJECTS).queues.get_mut(&(queue as usize))
+    {
+        known.references += 1;
+    }
+    next!(clRetainCommandQueue(queue))
+}
+
+unsafe extern "C" fn clReleaseCommandQueue(queue: Raw) -> i32 {
+    if !engine::is_own_call() {
+        let mut objects = lock(&OBJECTS);
+        match objects.queues.get_mut(&(queue as usize)) {
+            None => {}
+            Some(Queue { references: references @ 2.., .. }) => *references -= 1,
+            Some(&mut Queue { context, .. }) => {
+                objects.queues.remove(&(queue as usize));
+                drop(objects);
+                drop_context_reference(context);
+            }
+        }
+    }
+    next!(clReleaseCommandQueue(queue))
+}

@@ -1,0 +1,136 @@
+//! Decides from which size clferry is quicker than a driver's own reads and writes, by timing both.
+
+use std::collections::BTreeMap;
+use std::ptr::{null, null_mut};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{LazyLock, Mutex};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use clferry::Device;
+use opencl_sys::{CL_DEVICE_TYPE, CL_DEVICE_TYPE_CPU, CL_SUCCESS, CL_TRUE};
+
+use crate::summary::{self, Reason};
+use crate::{Raw, engine, lock};
+
+const MIB: usize = 1 << 20;
+
+/// The sizes that are timed. No driver is known on which shorter calls would gain.
+const SIZES: [usize; 4] = [2 * MIB, 4 * MIB, 8 * MIB, 32 * MIB];
+
+/// Starting the engine and timing the driver take some tens of milliseconds. That is spent only on a
+/// program whose long calls have added up to this much.
+const WORTH_STARTING: usize = 64 * MIB;
+
+/// A call that does not block needs a barrier and a thread, which cost about half a millisecond.
+const WORTH_A_BARRIER: usize = 16 * MIB;
+
+/// How much quicker clferry must be. This also covers the markers around a call.
+const MARGIN: f64 = 1.3;
+
+static ALWAYS: LazyLock<bool> = LazyLock::new(|| summary::is_set(summary::ALWAYS));
+
+pub fn is_too_short(bytes: usize) -> bool {
+    bytes < SIZES[0] && !*ALWAYS
+}
+
+pub fn is_worth_a_barrier(bytes: usize) -> bool {
+    bytes >= WORTH_A_BARRIER || *ALWAYS
+}
+
+/// The device as the engine has it, unless the driver would be as quick. Must be called within
+/// `as_own_calls`.
+pub fn device_if_quicker(
+    context: Raw,
+    device: Raw,
+    bytes: usize,
+    is_write: bool,
+) -> Result<Device, Reason> {
+    static SEEN: AtomicUsize = AtomicUsize::new(0);
+    /// The least size that gains, for each device and direction.
+    static LEAST: Mutex<BTreeMap<(usize, bool), usize>> = Mutex::new(BTreeMap::new());
+
+    // SAFETY: the program holds the context, and has made a queue or a buffer for the device there.
+    let adopt = || unsafe { engine::get()?.adopt_device(context, device) }.or(Err(Reason::Failed));
+    if *ALWAYS {
+        return adopt();
+    }
+    let kind = info!(clGetDeviceInfo(device, CL_DEVICE_TYPE) -> u64);
+    if kind.is_none_or(|kind| kind & CL_DEVICE_TYPE_CPU != 0) {
+        return Err(Reason::InHostMemory);
+    }
+    if SEEN.load(Relaxed) < WORTH_STARTING {
+        let counted = bytes.min(WORTH_STARTING);
+        if SEEN.fetch_add(counted, Relaxed) + counted < WORTH_STARTING {
+            return Err(Reason::NotStarted);
+        }
+    }
+    let key = (device as usize, is_write);
+    let known = lock(&LEAST).get(&key).copied();
+    let least = known.map_or_else(
+        || {
+            // No lock is held meanwhile, so threads that come at once each measure.
+            let least = measure(&adopt()?, is_write).unwrap_or(usize::MAX);
+            Ok(*lock(&LEAST).entry(key).or_insert(least))
+        },
+        Ok,
+    )?;
+    if bytes < least { Err(Reason::DriverAsQuick) } else { adopt() }
+}
+
+/// The least of `SIZES` at which clferry wins, in a queue and a buffer of our own.
+fn measure(device: &Device, is_write: bool) -> Option<usize> {
+    let (context, id) = (device.raw_context(), device.raw_device());
+    let queue = next!(clCreateCommandQueue(context, id, 0, null_mut()));
+    (!queue.is_null()).then_some(())?;
+    let wins = |&size: &usize| {
+        let Ok(buffer) = device.alloc::<u8>(size) else { return false };
+        let (mem, mut host) = (buffer.raw(), vec![1; size]);
+        let theirs = best_time(|| {
+            let host = host.as_mut_ptr().cast();
+            let code = match is_write {
+                true => next!(clEnqueueWriteBuffer(
+                    queue,
+                    mem,
+                    CL_TRUE,
+                    0,
+                    size,
+                    host,
+                    0,
+                    null(),
+                    null_mut()
+                )),
+                false => next!(clEnqueueReadBuffer(
+                    queue,
+                    mem,
+                    CL_TRUE,
+                    0,
+                    size,
+                    host,
+                    0,
+                    null(),
+                    null_mut()
+                )),
+            };
+            code == CL_SUCCESS && next!(clFinish(queue)) == CL_SUCCESS
+        });
+        let ours = best_time(|| {
+            if is_write { buffer.write(&host) } else { buffer.read(&mut host) }.is_ok()
+        });
+        theirs.zip(ours).is_some_and(|(theirs, ours)| ours.mul_f64(MARGIN) < theirs)
+    };
+    let least = SIZES.into_iter().find(wins);
+    next!(clReleaseCommandQueue(queue));
+    least
+}
+
+/// The first run pays for allocating and pinning. Each follows a pause, as a program's calls do, in
+/// which the engine's threads fall asleep.
+fn best_time(mut run: impl FnMut() -> bool) -> Option<Duration> {
+    (0..3).try_fold(Duration::MAX, |best, _| {
+        thread::sleep(Duration::from_millis(1));
+        let began = Instant::now();
+        run().then(|| best.min(began.elapsed()))
+    })
+}

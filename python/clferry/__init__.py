@@ -1,0 +1,62 @@
+"""Moves arrays between compute devices of any vendor at the speed of the link.
+
+    import clferry
+    clferry.copy(src, dst)
+
+Either end may be an array of PyOpenCL, NumPy, CuPy, PyTorch or Numba, on a device or on the host.
+"""
+
+from . import _native
+from ._collectives import (
+    all_gather,
+    all_reduce,
+    all_to_all,
+    broadcast,
+    gather,
+    reduce,
+    reduce_scatter,
+    scatter,
+)
+from ._engine import Device, Settings, configure, devices, settings
+from ._errors import CancelledError, DriverError, Error, LayoutError
+from ._exchange import Block, Exchange, Grid
+from ._memory import pinned_empty, to_device, to_host
+from ._mpi import Communicator, Request, Status
+from ._prefetch import prefetch
+from ._transfer import Report, Transfer, copy, copy_async
+
+__version__: str = _native.VERSION
+
+__all__ = [
+    "Block",
+    "CancelledError",
+    "Communicator",
+    "Device",
+    "DriverError",
+    "Error",
+    "Exchange",
+    "Grid",
+    "LayoutError",
+    "Report",
+    "Request",
+    "Settings",
+    "Status",
+    "Transfer",
+    "all_gather",
+    "all_reduce",
+    "all_to_all",
+    "broadcast",
+    "configure",
+    "copy",
+    "copy_async",
+    "devices",
+    "gather",
+    "pinned_empty",
+    "prefetch",
+    "reduce",
+    "reduce_scatter",
+    "scatter",
+    "settings",
+    "to_device",
+    "to_host",
+]

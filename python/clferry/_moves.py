@@ -1,0 +1,93 @@
+"""Checks that two ends fit each other, and adds their moves to an exchange."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from . import _native
+from ._ends import CUDA, End, Place, tight_strides
+from ._errors import LayoutError
+
+
+def require_writable(dst: End) -> None:
+    if dst.is_read_only:
+        raise ValueError("the destination is read-only")
+
+
+def require_same_type(src: End, dst: End) -> None:
+    if src.dtype != dst.dtype and src.dtype is not None and dst.dtype is not None:
+        raise TypeError(
+            f"the source holds {src.dtype} but the destination {dst.dtype}; a copy converts nothing"
+        )
+
+
+def _shaped_like(plain: End, other: End) -> End:
+    """Plain bytes, as a contiguous array of the other end's shape."""
+    if plain.nbytes != other.nbytes:
+        raise ValueError(f"one end has {plain.nbytes} bytes, but the other has {other.nbytes}")
+    if not plain.is_contiguous():
+        if other.item_size != 1 or len(other.shape) != 1:
+            raise LayoutError(
+                "bytes with gaps between them cannot hold elements; make them contiguous"
+            )
+        return plain
+    strides = tight_strides(other.shape, other.item_size)
+    return dataclasses.replace(plain, shape=other.shape, strides=strides, item_size=other.item_size)
+
+
+def fit(src: End, dst: End) -> tuple[End, End]:
+    """The two ends with the same shape, unless one is an image. It raises if they do not fit."""
+    require_writable(dst)
+    require_same_type(src, dst)
+    if src.dtype is None:
+        src = _shaped_like(src, dst)
+    if dst.dtype is None and (dst.shape, dst.item_size) != (src.shape, src.item_size):
+        dst = _shaped_like(dst, src)
+    # An array has the channels of an image's pixels on further axes.
+    axes = (
+        min(len(src.shape), len(dst.shape)) if (src.image is None) != (dst.image is None) else None
+    )
+    if src.shape[:axes] != dst.shape[:axes] or axes is not None and src.nbytes != dst.nbytes:
+        raise ValueError(f"the source has the shape {src.shape} but the destination {dst.shape}")
+    return src, dst
+
+
+def add(exchange: _native.Exchange, src: End, dst: End) -> None:
+    """The ends are from `fit`."""
+    if src.image is None and dst.image is None:
+        sides = (
+            (_facing(src.place, dst.place), src.strides),
+            (_facing(dst.place, src.place), dst.strides),
+        )
+        exchange.add(*sides, src.shape, src.item_size)
+    else:
+        image = src if src.image is not None else dst
+        region = (*reversed(image.shape), 1, 1)[:3]
+        exchange.add_image(_pixels(src, image), _pixels(dst, image), region)
+
+
+def _facing(own: Place, other: Place) -> Place:
+    """Host memory that faces a CUDA pointer is given as one too, so that CUDA says if it is pinned."""
+    return (other[0], CUDA, own[2], own[3]) if own[1] == 0 and other[1] == CUDA else own
+
+
+def _pixels(end: End, image: End) -> tuple[Place, Sequence[int], int, int]:
+    if end.image is not None:
+        return end.place, (0, 0, 0), 0, 0
+    rows = len(image.shape) - 1
+    row = dataclasses.replace(end, shape=end.shape[rows:], strides=end.strides[rows:])
+    least = math.prod(row.shape) * end.item_size
+    pitches = [
+        stride if count > 1 else 0
+        for count, stride in zip(end.shape[:rows], end.strides, strict=False)
+    ][::-1]
+    if not row.is_contiguous() or any(
+        pitch < least
+        for pitch, count in zip(pitches, end.shape[:rows][::-1], strict=True)
+        if count > 1
+    ):
+        raise LayoutError(
+            "an image needs an array in C order whose rows have no gaps; make it contiguous"
+        )
+    row_pitch, slice_pitch = (*pitches, 0, 0)[:2]
+    return end.place, (0, 0, 0), row_pitch, slice_pitch

@@ -1,0 +1,201 @@
+"""Messages and collectives between the ranks of an mpi4py communicator."""
+
+import importlib
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Self
+
+from . import _collectives, _moves, _native
+from ._ends import SVM, End, Place, describe
+from ._engine import engine
+from ._errors import Error, LayoutError
+
+_MAX_RECTANGLES = 1 << 20
+
+
+class Status(NamedTuple):
+    """The other end of a message, the path that it took, and the bytes that this carried."""
+
+    rank: int
+    tag: int
+    route: str
+    link_bytes: int
+
+
+class Request:
+    """A send or a receive in the background. It moves while its thread is in a call of clferry's."""
+
+    def __init__(self, native: "_native.Request") -> None:
+        self._native = native
+        self._outcome: Status | Exception | None = None
+
+    def _poll(self, timeout: float) -> None:
+        if self._outcome is None:
+            try:
+                found = self._native.wait(timeout)
+                self._outcome = found and Status(*found)
+            except (Error, ValueError, MemoryError) as error:
+                self._outcome = error
+
+    def wait(self, timeout: float | None = None) -> Status:
+        """Waits until the message has arrived. After TimeoutError or Ctrl-C, it goes on."""
+        self._poll(math.inf if timeout is None else timeout)
+        if self._outcome is None:
+            raise TimeoutError(f"the message has not ended after {timeout} s, and goes on")
+        if isinstance(self._outcome, Exception):
+            raise self._outcome
+        return self._outcome
+
+    def done(self) -> bool:
+        """Whether the message has ended, even if it failed."""
+        self._poll(0)
+        return self._outcome is not None
+
+
+def rectangles(end: End) -> Iterator[tuple[tuple[Place, Sequence[int], int, int], Sequence[int]]]:
+    """Cuts an array into rectangles of the C API, which hold its elements in C order."""
+    if end.image is not None:
+        raise TypeError("an image cannot be sent; copy it to an array first")
+    axes = [pair for pair in zip(end.shape, end.strides, strict=True) if pair[0] != 1]
+    region, pitches, extent = [end.item_size], list[int](), end.item_size
+    while axes and axes[-1][1] == extent:
+        extent = region[0] = extent * axes.pop()[0]
+    while axes and len(pitches) < 2 and axes[-1][1] >= extent:
+        count, pitch = axes.pop()
+        region.append(count)
+        pitches.append(pitch)
+        extent += (count - 1) * pitch
+    if math.prod(count for count, _ in axes) > _MAX_RECTANGLES:
+        raise LayoutError("these strides need too many moves; copy to a contiguous array first")
+    (queue, mem, start, offset), (row, layer) = end.place, (*pitches, 0, 0)[:2]
+    for steps in itertools.product(*([n * stride for n in range(count)] for count, stride in axes)):
+        # A plain or a CUDA pointer may have elements before it, so it moves itself.
+        is_pointer = start != 0 and mem != SVM
+        moved = (start + sum(steps), offset) if is_pointer else (start, offset + sum(steps))
+        if end.size > 0:
+            yield ((queue, mem, *moved), (0, 0, 0), row, layer), (*region, 1, 1)[:3]
+
+
+def _contiguous(array: Any, is_written: bool) -> End:
+    end = describe(array)
+    if is_written:
+        _moves.require_writable(end)
+    if end.image is not None or not end.is_contiguous():
+        raise LayoutError("this needs a contiguous array in C order; an Exchange takes any view")
+    end.follow_events()
+    if end.size == 0:
+        end.place = (
+            0,
+            0,
+            1,
+            0,
+        )  # An empty array may have no address, which the C API would refuse.
+    return end
+
+
+class Communicator:
+    """Carries arrays between the ranks of mpi4py's `comm`, through the MPI that mpi4py uses.
+
+    Making and closing one are collective. Only the thread that made it may use it, its requests and
+    its exchanges. Arrays are as for `clferry.copy`, but contiguous, and are sent as plain bytes. A
+    send ends when its receive has, so a failure or unequal sizes raise an error at both ends.
+    """
+
+    def __init__(self, comm: Any) -> None:
+        mpi = self._mpi = importlib.import_module("mpi4py.MPI")
+        if not isinstance(comm, mpi.Intracomm) or comm == mpi.COMM_NULL:
+            raise TypeError(f"{comm!r} is no intracommunicator of mpi4py")
+        refusal = None
+        if not mpi.Is_initialized() or mpi.Is_finalized():
+            refusal = "MPI has not been initialised, or has been finalised"
+        elif not mpi.Is_thread_main() and mpi.Query_thread() < mpi.THREAD_SERIALIZED:
+            refusal = "at this level of threading, only the thread that initialised MPI may use it"
+        self._native = _native.Comm(engine(), mpi, comm, refusal)
+        self.rank: int = comm.rank
+        self.size: int = comm.size
+
+    def close(self) -> None:
+        """Finishes the messages that have met their receive, and fails all others."""
+        self._native.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        """After an exception it does not close, since the other ranks may never come to that."""
+        if kind is None:
+            self.close()
+
+    def _post(self, end: End, rank: int, tag: int, is_received: bool) -> Request:
+        return Request(self._native.post(end.place, end.nbytes, rank, tag, is_received, end))
+
+    def _receive(self, end: End, source: int | None, tag: int | None) -> Request:
+        source = self._mpi.ANY_SOURCE if source is None else source
+        return self._post(end, source, self._mpi.ANY_TAG if tag is None else tag, True)
+
+    def isend(self, src: Any, dest: int, tag: int = 0) -> Request:
+        """Starts to send. `dest` may be MPI.PROC_NULL."""
+        return self._post(_contiguous(src, False), dest, tag, False)
+
+    def irecv(self, dst: Any, source: int | None = None, tag: int | None = None) -> Request:
+        """Starts to receive. None takes any rank, or any tag."""
+        return self._receive(_contiguous(dst, True), source, tag)
+
+    def send(self, src: Any, dest: int, tag: int = 0) -> Status:
+        """Sends, and returns when the bytes have arrived."""
+        return self.isend(src, dest, tag).wait()
+
+    def recv(self, dst: Any, source: int | None = None, tag: int | None = None) -> Status:
+        """Receives, and returns when the bytes have arrived."""
+        return self.irecv(dst, source, tag).wait()
+
+    def sendrecv(self, src: Any, dest: int, dst: Any, source: int, tag: int = 0) -> Status:
+        """Sends and receives at once, and gives the receive's status."""
+        ends = _contiguous(src, False), _contiguous(dst, True)
+        sent = self._post(ends[0], dest, tag, False)
+        received = self._receive(ends[1], source, tag)
+        received._poll(math.inf)
+        sent.wait()
+        return received.wait()
+
+    def _collective(self, name: str, src: Any, dst: Any, argument: int | str = 0) -> None:
+        try:
+            is_root = name == "broadcast" and argument == self.rank
+            source, destination = _contiguous(src, False), _contiguous(dst, not is_root)
+            _moves.require_same_type(source, destination)
+            parts = self.size if name == "all_gather" else 1
+            _collectives.require_bytes([destination], source.nbytes * parts)
+            size, arguments = source.nbytes, (0, 0)
+            if isinstance(argument, str):
+                size, arguments = source.size, _collectives.arithmetic(source, argument)
+            elif name == "all_to_all":
+                if source.size % self.size:
+                    raise ValueError(f"{source.size} elements are not {self.size} equal parts")
+                size //= self.size
+            else:
+                arguments = (argument, 0)
+        except (TypeError, ValueError):
+            # A call that the C API refuses tells the other ranks, which would otherwise wait.
+            try:
+                self._native.collective("all_reduce", (0, 0, 0, 0), (0, 0, 0, 0), 0, (0, 0))
+            except ValueError:
+                pass
+            raise
+        self._native.collective(name, source.place, destination.place, size, arguments)
+
+    def broadcast(self, array: Any, root: int = 0) -> None:
+        """Copies the root's array to every other rank's. If one rank fails, all raise an error."""
+        self._collective("broadcast", array, array, root)
+
+    def all_gather(self, src: Any, dst: Any) -> None:
+        """Joins all ranks' sources, one after the other, in each destination."""
+        self._collective("all_gather", src, dst)
+
+    def all_to_all(self, src: Any, dst: Any) -> None:
+        """Part j of rank i's source becomes part i of rank j's destination."""
+        self._collective("all_to_all", src, dst)
+
+    def all_reduce(self, src: Any, dst: Any, operation: str = "sum") -> None:
+        """Combines all ranks' sources by "sum", "product", "min" or "max", into each destination."""
+        self._collective("all_reduce", src, dst, operation)

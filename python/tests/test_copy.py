@@ -1,0 +1,206 @@
+"""Copies between every kind of end, in every layout."""
+
+import array
+import random
+
+import clferry
+import numpy as np
+import pyopencl as cl
+import pyopencl.array as cla
+import pyopencl.tools
+import pytest
+
+
+def view_on(queue, base, view):
+    """A PyOpenCL copy of `base`, and the view of it that `view` is of `base`."""
+    whole = cla.to_device(queue, base)
+    offset = view.__array_interface__["data"][0] - base.ctypes.data
+    return whole, cla.Array(
+        queue, view.shape, view.dtype, data=whole.data, offset=offset, strides=view.strides
+    )
+
+
+def random_view(rng, shape, dtype):
+    """A view with random steps and a random order of axes, and the array that it is of."""
+    order = rng.sample(range(len(shape)), len(shape))
+    steps = [rng.choice([1, 1, 2, 3, -1, -2]) for _ in shape]
+    padded = [
+        shape[axis] * abs(step) + rng.choice([0, 1])
+        for axis, step in zip(order, steps, strict=True)
+    ]
+    base = np.frombuffer(
+        rng.randbytes(int(np.prod(padded)) * np.dtype(dtype).itemsize), dtype
+    ).copy()
+    cut = base.reshape(padded)[(*(slice(None, None, step) for step in steps), ...)]
+    return base, cut[(*(slice(shape[axis]) for axis in order), ...)].transpose(np.argsort(order))
+
+
+@pytest.mark.parametrize("on_device", [(True, True), (False, True), (True, False), (False, False)])
+def test_views_move_exactly_their_elements(queues, on_device):
+    rng = random.Random(1)
+    for _ in range(150):
+        shape = [rng.choice([1, 2, 3, 7]) for _ in range(rng.randrange(5))]
+        dtype = rng.choice(["u1", "i2", "u8", "V3"])
+        (src_base, src), (dst_base, dst) = (random_view(rng, shape, dtype) for _ in range(2))
+        expected = dst_base.copy()
+        np.ndarray(dst.shape, dtype, expected, dst.ctypes.data - dst_base.ctypes.data, dst.strides)[
+            ...
+        ] = src
+        if on_device[0]:
+            src = view_on(queues[0], src_base, src)[1]
+        if on_device[1]:
+            dst_base, dst = view_on(queues[1], dst_base, dst)
+        assert clferry.copy(src, dst).bytes == src.nbytes
+        assert (dst_base.get() if on_device[1] else dst_base).tobytes() == expected.tobytes()
+
+
+def test_long_transposed_broadcast_empty_and_overlapping_arrays(queues):
+    data = np.arange(1500 * 1100, dtype="f4").reshape(1500, 1100)
+    x = cla.empty(queues[0], data.shape, "f4", order="F")
+    clferry.copy(data, x)
+    assert (x.get() == data).all()
+    back = np.zeros_like(data)
+    clferry.copy_async(x, back[::-1]).wait()
+    assert (back[::-1] == data).all()
+    clferry.copy(np.broadcast_to(data[0], data.shape), x)
+    assert (x.get() == data[0]).all()
+    assert clferry.copy(np.empty((0, 3)), cla.empty(queues[0], (0, 3), "f8")).bytes == 0
+    for shifted in np.arange(9), cla.arange(queues[0], 9, dtype="i8"):
+        clferry.copy(shifted[:-1], shifted[1:])
+        assert list(clferry.to_host(shifted)) == [0, *range(8)]
+
+
+def test_buffers_take_the_other_ends_shape(queues):
+    data = np.arange(6, dtype="i4").reshape(2, 3)
+    pooled = cla.empty(
+        queues[0],
+        (2, 3),
+        "i4",
+        allocator=cl.tools.MemoryPool(cl.tools.ImmediateAllocator(queues[0])),
+    )
+    plain, found, typed = (
+        cl.Buffer(queues[1].context, 0, 24),
+        bytearray(24),
+        array.array("i", [0] * 6),
+    )
+    for src, dst in (data.tobytes(), pooled), (pooled, plain), (plain, found), (found, typed):
+        clferry.copy(src, dst)
+    assert list(typed) == list(range(6))
+    clferry.copy(memoryview(typed)[::2], pooled[1])
+    assert pooled.get().tolist() == [[0, 1, 2], [0, 2, 4]]
+
+
+def test_svm_allocations_and_arrays_in_them(queues):
+    queue, data = queues[0], np.arange(1000, dtype="i4")
+    x = cla.empty(queue, 1000, "i4", allocator=cl.tools.SVMAllocator(queue.context, queue=queue))
+    clferry.copy(data, x)
+    assert (clferry.to_host(x[10::3]) == data[10::3]).all()
+    shared = cl.csvm_empty(queue.context, 1000, "i4")
+    clferry.copy(x.base_data, cl.SVM(shared), src_queue=queue, dst_queue=queue)
+    assert (clferry.to_host(cl.SVM(shared[5:]), queue=queue) == data[5:]).all()
+    with pytest.raises(TypeError, match="src_queue"):
+        clferry.copy(x.base_data, data)
+
+
+def test_images_take_arrays_with_a_last_axis_of_channels(queues):
+    rgba = cl.ImageFormat(cl.channel_order.RGBA, cl.channel_type.FLOAT)
+    x, y = (cl.create_image(queue.context, 0, rgba, (5, 3)) for queue in queues)
+    data = np.arange(3 * 6 * 4, dtype="f4").reshape(3, 6, 4)
+    clferry.copy(cla.to_device(queues[1], data)[:, 1:], x)
+    clferry.copy(x, y)
+    assert (clferry.to_host(y) == data[:, 1:]).all()
+    clferry.copy(data[::-1, :5], y)
+    assert (clferry.to_host(y) == data[::-1, :5]).all()
+    with pytest.raises(ValueError, match="shape"):
+        clferry.copy(data[:, :5, :3], y)
+    with pytest.raises(clferry.LayoutError, match="contiguous"):
+        clferry.copy(cla.to_device(queues[1], np.zeros((3, 10, 4), "f4"))[:, ::2], y)
+
+
+@pytest.mark.parametrize(
+    ("src", "error", "words"),
+    [
+        (np.ones((3, 2), "i4"), ValueError, "shape"),
+        (np.ones(6, "i4"), ValueError, "shape"),
+        (np.ones((2, 3), "f4"), TypeError, "float32"),
+        (np.ones((2, 3), ">i4"), TypeError, ">i4"),
+        (np.ones((2, 3), object), TypeError, "Python objects"),
+        (np.ma.ones((2, 3), "i4"), TypeError, "mask"),
+        (bytes(23), ValueError, "23 bytes"),
+        ([[1, 2, 3], [4, 5, 6]], TypeError, "list is no array"),
+    ],
+)
+def test_ends_that_do_not_fit_are_refused_and_nothing_is_written(queues, src, error, words):
+    dst = cla.to_device(queues[0], np.zeros((2, 3), "i4"))
+    with pytest.raises(error, match=words):
+        clferry.copy(src, dst)
+    assert not dst.get().any()
+
+
+def test_read_only_destinations_and_hopeless_layouts_are_refused(queues):
+    x = cla.to_device(queues[0], np.ones(8, "u1"))
+    for dst in bytes(8), np.frombuffer(bytes(8), "u1"):
+        with pytest.raises(ValueError, match="read-only"):
+            clferry.copy(x, dst)
+    long = cla.empty(queues[0], 5 << 20, "u1")
+    with pytest.raises(clferry.LayoutError, match="same direction"):
+        clferry.copy(long[::-1], cla.empty_like(long))
+    with pytest.raises(ValueError, match="does not lie within"):
+        clferry.copy(
+            np.zeros((2, 2), "u1"), cla.Array(queues[0], (2, 2), "u1", data=x.data, strides=(7, 1))
+        )
+    assert x.get().all()
+
+
+def test_new_arrays_keep_their_order_and_their_own_memory(queues):
+    data = np.asfortranarray(np.arange(1 << 20, dtype="i4").reshape(1024, -1))
+    x = clferry.to_device(data, queues[0])
+    first = clferry.to_host(clferry.to_device(x, queues[1]))
+    assert x.flags.f_contiguous and first.flags.f_contiguous and (first == data).all()
+    address, row = first.ctypes.data, first[3]
+    del first
+    assert clferry.to_host(x).ctypes.data != address
+    del row
+    assert address in [made.ctypes.data for made in [clferry.to_host(x), clferry.to_host(x)]]
+    with pytest.raises(TypeError, match="CommandQueue"):
+        clferry.to_device(data, queues[0].context)
+
+
+def test_a_pinned_array_outlives_a_change_of_settings(queues):
+    pinned = clferry.pinned_empty((300, 1000), "f8", queues[0])
+    assert not pinned.any()
+    pinned[1] = 7
+    x = clferry.to_device(pinned, queues[0])
+    try:
+        clferry.configure(route="staged", pinned_budget=1 << 16)
+        y = cla.empty(queues[1], x.shape, x.dtype)
+        assert clferry.copy(x, y).route == clferry.settings().route == "staged"
+        for wrong in {"route": "quick"}, {"pinned_budget": 1}, {"timeout": 0}, {"copy_threads": -1}:
+            with pytest.raises(ValueError):
+                clferry.configure(**wrong)
+    finally:
+        clferry.configure(route=None, pinned_budget=None)
+    clferry.copy(y[1], pinned[2])
+    assert pinned.sum() == 14000
+
+
+def test_devices_are_those_of_pyopencl():
+    names = [device.name for platform in cl.get_platforms() for device in platform.get_devices()]
+    assert [device.name for device in clferry.devices() if device.has_opencl] == [
+        name.strip() for name in names
+    ]
+
+
+def test_compression_shrinks_what_crosses_the_link(queues):
+    data = np.arange(100_000, dtype=np.float32)
+    src, dst = cla.to_device(queues[0], data), cla.zeros(queues[1], data.shape, data.dtype)
+    before = clferry.settings()
+    try:
+        clferry.configure(compress="always", route="staged")
+        report = clferry.copy(src, dst)
+        with pytest.raises(ValueError, match="must be one of"):
+            clferry.configure(compress="zstd")
+    finally:
+        clferry.configure(**vars(before))
+    assert report.link_bytes < report.bytes / 2
+    assert (dst.get() == data).all()

@@ -1,0 +1,108 @@
+"""mpi4py's communicators. These also cover the C calls for MPI, which the package wraps."""
+
+import importlib.util
+import shutil
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import clferry
+import numpy as np
+import pyopencl.array
+import pytest
+from conftest import held_fill, make_queues
+
+pytestmark = pytest.mark.skipif(
+    not (shutil.which("mpiexec") and importlib.util.find_spec("mpi4py")), reason="it needs MPI"
+)
+
+
+def launch(ranks, *arguments):
+    command = ["mpiexec", "-n", str(ranks), sys.executable, "-m", "mpi4py", *arguments]
+    done = subprocess.run(
+        command, cwd=Path(__file__).parent, capture_output=True, text=True, timeout=90, check=False
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("path", ["network", "shared-ring"])
+def test_two_ranks(path, monkeypatch):
+    monkeypatch.setenv("CLFERRY_MPI_PATH", path)
+    assert launch(2, __file__, path).count("passed") == 2
+
+
+def test_the_example():
+    assert "0 cells are wrong on 4 ranks" in launch(4, "../../examples/python/mpi_stencil.py")
+
+
+def messages(comm, queue, peer, mpi):
+    values = np.arange(1 << 19) + comm.rank
+    x, y = clferry.to_device(values, queue), np.zeros_like(values)
+    assert comm.sendrecv(x, peer, y, peer, 7)[:3] == (peer, 7, sys.argv[1])
+    assert (y == values - comm.rank + peer).all()
+    assert comm.recv(y, mpi.PROC_NULL).rank == comm.send(x, mpi.PROC_NULL).rank == mpi.PROC_NULL
+    with pytest.raises(ValueError, match="bytes"):
+        comm.send(x, peer) if comm.rank else comm.recv(y[1:])
+    with pytest.raises(clferry.LayoutError):
+        comm.send(y[::2], peer)
+
+    refusals = []
+    other = threading.Thread(
+        target=lambda: refusals.append(pytest.raises(clferry.Error, comm.recv, y))
+    )
+    other.start()
+    other.join()
+    assert "thread" in str(refusals[0].value)
+
+
+def messages_follow_their_queue(comm, queue, peer, _):
+    for length in 4, 1 << 18:
+        for holder in 0, 1:
+            x = pyopencl.array.zeros(queue, length, "i4") + np.int32(3)
+            x.finish()
+            if comm.rank == holder:
+                with held_fill(queue, x, 9):
+                    request = comm.irecv(x) if comm.rank else comm.isend(x, peer)
+                    pytest.raises(TimeoutError, request.wait, 0.1)
+                request.wait()
+            else:
+                comm.recv(x) if comm.rank else comm.send(x, peer)
+            assert (x.get() == (9 if holder == 0 else 3)).all()
+
+
+def exchanges_take_any_view(comm, queue, peer, mpi):
+    cubes = [np.arange(7 * 8 * 9).reshape(7, 8, 9) + 1000 * rank for rank in range(2)]
+    views = [lambda a: a[1:5, ::2, 3:], lambda a: a.T[2:], lambda a: a[::-2, :, 4], lambda a: a[:0]]
+    exchange, received = clferry.Exchange(), [np.zeros_like(view(cubes[0])) for view in views]
+    there = clferry.to_device(cubes[comm.rank], queue)
+    for tag, (view, dst) in enumerate(zip(views, received, strict=True)):
+        exchange.add_send(comm, view(there if tag < 2 else cubes[comm.rank]), peer, tag)
+        exchange.add_recv(comm, dst, peer, tag)
+    exchange.add_recv(comm, there, mpi.PROC_NULL)
+    assert exchange.run().route == sys.argv[1]
+    assert all((dst == view(cubes[peer])).all() for view, dst in zip(views, received, strict=True))
+
+
+def collectives(comm, queue, _, __):
+    x = clferry.to_device(np.array([1.5, 2.5]) * (comm.rank + 1), queue)
+    y = np.zeros(4)
+    comm.all_gather(x, y)
+    comm.all_to_all(x, x)
+    assert (list(y), list(x.get())) == ([1.5, 2.5, 3, 5], [[1.5, 3], [2.5, 5]][comm.rank])
+    comm.all_reduce(x, y[:2], "product")
+    comm.broadcast(x, 1)
+    assert (list(y[:2]), list(x.get())) == ([3.75, 15], [2.5, 5])
+    with pytest.raises(ValueError if comm.rank else clferry.Error):
+        comm.all_reduce(x, y[: 2 + comm.rank])
+
+
+if __name__ == "__main__":
+    from mpi4py import MPI
+
+    with clferry.Communicator(MPI.COMM_WORLD) as own:
+        for check in messages, messages_follow_their_queue, exchanges_take_any_view, collectives:
+            check(own, make_queues()[0], 1 - own.rank, MPI)
+    pytest.raises(clferry.Error, own.broadcast, bytearray(1))
+    print("passed")

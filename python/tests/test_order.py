@@ -1,0 +1,147 @@
+"""The order of queues and events, transfers in the background, threads, signals, forks and exit."""
+
+import gc
+import os
+import signal
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import clferry
+import numpy as np
+import pyopencl as cl
+import pyopencl.array as cla
+import pytest
+from conftest import held_fill, run_script
+
+
+def zeros(queue):
+    return cla.to_device(queue, np.zeros(1000, "i4"))
+
+
+@pytest.mark.parametrize("in_another_queue", [False, True])
+def test_a_copy_follows_queues_and_events_and_releases_the_gil(queues, in_another_queue):
+    x, found = zeros(queues[0]), np.zeros(1000, "i4")
+    with held_fill(cl.CommandQueue(x.context) if in_another_queue else x.queue, x, 7) as release:
+        if not in_another_queue:
+            x.events.clear()
+        threading.Timer(0.2, release).start()
+        clferry.copy(x, found)
+    assert (found == 7).all()
+
+
+def test_a_transfer_keeps_its_ends_even_if_it_is_dropped(queues):
+    x, dst = zeros(queues[0]), np.zeros(1000, "i4")
+    with held_fill(x.queue, x, 7):
+        transfer, alive = clferry.copy_async(x, dst), weakref.ref(dst)
+        assert not transfer.done() and transfer.report is None
+        with pytest.raises(TimeoutError):
+            transfer.wait(0.06)
+        last = clferry.copy_async(x, np.zeros(1000, "i4"))
+        del transfer, dst
+        gc.collect()
+        assert alive() is not None
+    assert last.wait() == last.report and last.report.bytes == 4000
+    for _ in range(8):
+        clferry.copy_async(x, np.zeros(1000, "i4"))
+        threading.Event().wait(0.02)
+    assert alive() is None
+
+
+def test_a_cancel_or_ctrl_c_before_the_start_writes_nothing(queues):
+    x, dst = zeros(queues[0]), np.ones(1000, "i4")
+    with held_fill(x.queue, x, 7):
+        transfer = clferry.copy_async(x, dst)
+        for wait in (
+            transfer.wait,
+            lambda: clferry.copy(x, dst),
+            lambda: clferry.broadcast(x, [dst]),
+        ):
+            threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
+            with pytest.raises(KeyboardInterrupt):
+                wait()
+        transfer.cancel()
+        with pytest.raises(clferry.CancelledError):
+            transfer.wait()
+        assert transfer.done()
+    assert (clferry.to_host(x) == 7).all() and (dst == 1).all()
+
+
+def test_threads_copy_at_once(queues):
+    def round_trips(seed):
+        data = np.random.default_rng(seed).random(1 << (8 + seed))
+        return all(
+            (clferry.to_host(clferry.to_device(data, queues[i % 2])) == data).all()
+            for i in range(20)
+        )
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(round_trips, range(12)))
+
+
+def test_the_package_imports_no_array_library(tmp_path):
+    code = """
+        import sys, clferry
+        found = bytearray(3)
+        clferry.copy(b"abc", found)
+        print(found.decode(), {"numpy", "pyopencl", "torch", "cupy"} & set(sys.modules))
+    """
+    assert run_script(code, tmp_path) == "abc set()\n"
+
+
+def test_children_and_exit_with_work_in_flight(tmp_path):
+    code = """
+        import multiprocessing, warnings
+        import numpy as np, pyopencl as cl, clferry
+        from conftest import make_queues
+
+        def child(_):
+            try:
+                return clferry.copy(b"a", bytearray(1)).bytes
+            except clferry.Error as error:
+                return "forked" in str(error) and "refused"
+
+        if __name__ == "__main__":
+            warnings.simplefilter("ignore")
+            queue = make_queues()[0]
+            x = clferry.to_device(np.zeros(1 << 22), queue)
+            clferry.copy_async(x, np.zeros(1 << 22))
+            for method in "fork", "spawn":
+                with multiprocessing.get_context(method).Pool(1) as pool:
+                    print(pool.map(child, [0]))
+            clferry.copy_async(x, np.zeros(1 << 22))
+            next(clferry.prefetch((np.zeros(1 << 20) for _ in range(99)), queue))
+    """
+    assert run_script(code, tmp_path) == "['refused']\n[1]\n"
+
+
+def test_exit_while_a_daemon_thread_copies(tmp_path):
+    code = """
+        import threading, clferry
+        src, dst, began = bytes(1 << 22), bytearray(1 << 22), threading.Event()
+
+        def copy_for_ever():
+            while clferry.copy(src, dst):
+                began.set()
+
+        threading.Thread(target=copy_for_ever, daemon=True).start()
+        print(began.wait())
+    """
+    assert run_script(code, tmp_path) == "True\n"
+
+
+def test_a_drivers_failure_is_typed(tmp_path, monkeypatch):
+    monkeypatch.setenv(
+        "OPENCL_LAYERS",
+        os.environ.get("TEST_LAYER_PATH") or pytest.skip("scripts/python sets TEST_LAYER_PATH"),
+    )
+    monkeypatch.setenv("TEST_LAYER", "fail clEnqueueWriteBuffer")
+    code = """
+        import numpy as np, clferry
+        from conftest import make_queues
+        try:
+            clferry.to_device(np.zeros(9), make_queues()[0])
+        except clferry.DriverError as error:
+            print(error.code, "clEnqueueWriteBuffer" in str(error))
+    """
+    assert run_script(code, tmp_path) == "-5 True\n"

@@ -1,0 +1,158 @@
+"""`clferry run` and its layer, as the wheel installs them."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+CLFERRY = shutil.which("clferry", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+PROGRAM = [sys.executable, str(Path(__file__).with_name("plain_program.py"))]
+EXAMPLE = Path(__file__).parents[2] / "examples/c/plain_transfers.c"
+
+
+def run(*command, **variables):
+    environment = os.environ | variables
+    return subprocess.run(
+        command, env=environment, capture_output=True, text=True, timeout=60, check=False
+    )
+
+
+@pytest.fixture
+def under(tmp_path):
+    """Runs a command under the layer, and gives its result and the report."""
+
+    def run_under(*arguments, **variables):
+        done = run(CLFERRY, "run", "--report", tmp_path / "report", *arguments, **variables)
+        assert done.returncode == 0, done.stderr
+        report = json.loads((tmp_path / "report").read_text())
+        return done, report | {one["reason"]: one["calls"] for one in report["reasons"]}
+
+    return run_under
+
+
+def beneath(orders):
+    """The variables that put the test layer between ours and the driver."""
+    path = os.environ.get("TEST_LAYER_PATH") or pytest.skip("scripts/python sets TEST_LAYER_PATH")
+    return {"OPENCL_LAYERS": path, "TEST_LAYER": orders}
+
+
+def plain_output(name):
+    done = run(*PROGRAM, name)
+    assert done.returncode == 0 and done.stdout, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    "name, taken",
+    [
+        ("shapes", 16),
+        ("creation", 4),
+        ("errors", 2),
+        ("order", 3),
+        ("out_of_order", 1),
+        ("events", 4),
+        ("linked", 0),
+    ],
+)
+def test_a_program_cannot_tell(under, name, taken):
+    done, report = under("--always", *PROGRAM, name)
+    assert done.stdout == plain_output(name)
+    assert report["calls_taken"] >= taken and "failure" not in report
+
+
+@pytest.mark.parametrize("nth", [1, 3])
+def test_the_driver_makes_a_call_that_clferry_has_failed(under, nth):
+    # The first write of an image blocks, and the third does not.
+    orders = f"fail clEnqueueWriteImage nth={nth}"
+    done, report = under("--always", *PROGRAM, "shapes", **beneath(orders))
+    assert (done.stdout, report["failure"]) == (plain_output("shapes"), 1)
+    assert "clEnqueueWriteImage" in done.stderr
+
+
+@pytest.mark.parametrize("persona, taken", [("", 10), ("set gpus 1;", 5)])
+def test_contexts_and_buffers_go_when_the_program_releases_them(under, persona, taken):
+    # Only a GPU has pinned memory, and only PoCL's CPU has its non-blocking calls taken.
+    done, report = under("--always", *PROGRAM, "release", **beneath(persona + "set peaks 1"))
+    peaks = {name: int(count) for name, count in re.findall(r"peak (\w+) (\d+)", done.stderr)}
+    assert report["calls_taken"] == taken
+    assert peaks["contexts"] == 2 and peaks["mems"] <= 2
+
+
+def test_a_relay_is_pointed_out_and_mapped_memory_is_left_alone(under):
+    done, report = under("--always", *PROGRAM, "relay")
+    assert (report["calls_taken"], report["calls_relayed"], report["pinned"]) == (4, 1, 1)
+    assert "clferry_copy" in done.stderr
+    assert under("--quiet", *PROGRAM, "relay")[0].stderr == ""
+
+
+def test_a_program_that_moves_little_starts_no_thread(under):
+    for variables, reason in ({}, "host-memory"), (beneath("set gpus 1"), "not-started"):
+        done, report = under(*PROGRAM, "little", **variables)
+        assert done.stdout == plain_output("little")
+        assert (report["calls_taken"], report["short"], report[reason]) == (0, 1, 1)
+
+
+def test_only_nvidia_keeps_a_buffer_with_alloc_host_ptr_on_the_device(under):
+    for vendor, reason in (0x10DE, "calls_taken"), (0x1002, "host-memory"):
+        variables = beneath(f"set gpus 1; set vendor {vendor}") | {"CLFERRY_ALWAYS": "1"}
+        done, report = under(*PROGRAM, "allocated_by_the_driver", **variables)
+        assert done.stdout == plain_output("allocated_by_the_driver")
+        assert report[reason] == 2
+
+
+def test_only_a_driver_that_measures_slower_loses_its_calls(under):
+    # clferry's chunks are at most 4 MiB. So the first rule slows only the driver, and the second
+    # slows clferry more.
+    for rule, reason in ("us=200000 min=5000000", "calls_taken"), ("us=20000", "driver-as-quick"):
+        orders = f"set gpus 1; delay ReadBuffer {rule}; delay WriteBuffer {rule}"
+        done, report = under(*PROGRAM, "long_calls", **beneath(orders))
+        assert done.stdout == plain_output("long_calls")
+        assert (report["not-started"], report[reason]) == (1, 3)
+
+
+def test_the_layer_works_alone():
+    layer = str(Path(CLFERRY).parents[1] / "lib/libclferry_layer.so")
+    done = run(*PROGRAM, "creation", OPENCL_LAYERS=layer, CLFERRY_ALWAYS="1")
+    assert done.stderr.startswith("clferry: took 4 calls")
+    assert run(*PROGRAM, "creation", OPENCL_LAYERS=layer, CLFERRY_QUIET="1").stderr == ""
+
+
+def test_children_get_the_layer_even_where_the_usual_loader_ignores_layers(under, tmp_path):
+    program, loader = tmp_path / "program", tmp_path / "libOpenCL.so.1"
+    assert run("cc", EXAMPLE, "-l:libOpenCL.so.1", "-o", program).returncode == 0
+    system = Path(re.search(r"libOpenCL.so.1 => (\S+)", run("ldd", program).stdout)[1])
+    loader.write_bytes(system.read_bytes().replace(b"OPENCL_LAYERS", b"OPENCL_UNUSED"))
+    opens = "import ctypes; ctypes.CDLL('libOpenCL.so').clGetPlatformIDs(0, None, b'1234')"
+    script = '"$0" 5 && "$1" -c "$2"'
+    arguments = ["--always", "sh", "-c", script, program, sys.executable, opens]
+    _, report = under(*arguments, LD_LIBRARY_PATH=str(tmp_path))
+    assert report["processes"] == 2 and report["calls_taken"] > 100
+
+
+def test_streams_signals_and_the_exit_code_are_the_programs():
+    command = [CLFERRY, "run", "--", "sh", "-c"]
+    done = run(*command, "echo $0; exit 7", "--always")
+    assert (done.returncode, done.stdout) == (7, "--always\n")
+    assert "never loaded" in done.stderr
+    assert run(*command, "kill -SEGV $$").returncode == -signal.SIGSEGV
+    waits = "trap 'exit 9' TERM; read word; echo $word; while :; do sleep 0.01; done"
+    with subprocess.Popen([*command, waits], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as own:
+        own.stdin.write(b"ready\n")
+        own.stdin.flush()
+        assert own.stdout.readline() == b"ready\n"
+        own.terminate()
+        assert own.wait(10) == 9
+
+
+def test_what_cannot_work_is_refused_with_its_cause(tmp_path):
+    assert run(CLFERRY, "run", "no-such-program").returncode == 127
+    done = run(CLFERRY, "run", "--report", tmp_path / "no/file", "echo", "ran")
+    assert (done.returncode, done.stdout) == (1, "") and "no/file" in done.stderr
+    alone = run(shutil.copy(CLFERRY, tmp_path), "run", "true")
+    assert alone.returncode == 1 and "scripts/install" in alone.stderr

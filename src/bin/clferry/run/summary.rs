@@ -1,0 +1,107 @@
+//! What the layer counts, and how that is put into words. The layer's crate compiles this file too.
+// The layer only writes the counters, and the command only reads them.
+#![allow(dead_code)]
+
+use std::{env, fmt};
+
+/// The variable that makes the layer take every call that it safely can.
+pub const ALWAYS: &str = "CLFERRY_ALWAYS";
+/// The variable that keeps it from printing.
+pub const QUIET: &str = "CLFERRY_QUIET";
+/// The variable by which the command names the file of counters. It is not for users.
+pub const FILE: &str = "CLFERRY_RUN_COUNTERS";
+
+/// Reads a switch as `CLFERRY_PEER` is read.
+pub fn is_set(variable: &str) -> bool {
+    let value = env::var(variable).unwrap_or_default();
+    matches!(&*value.trim().to_lowercase(), "1" | "on" | "true" | "yes")
+}
+
+/// Why a call went to the driver.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reason {
+    Short,
+    Pinned,
+    InHostMemory,
+    NotStarted,
+    DriverAsQuick,
+    NotBlocking,
+    Unusual,
+    Failed,
+}
+
+/// The name in JSON and the words for each `Reason`, in its order.
+pub const REASONS: [(&str, &str); 8] = [
+    ("short", "they were under 2 MiB"),
+    ("pinned", "their host memory was already pinned or mapped"),
+    ("host-memory", "the device is a CPU, or the buffer lies in host memory"),
+    ("not-started", "the program had not yet moved 64 MiB in long calls"),
+    ("driver-as-quick", "the driver measured as quick at that size"),
+    ("non-blocking", "they did not block, and a barrier would not have paid or been safe"),
+    ("arguments", "their arguments were wrong or unusual"),
+    ("failure", "clferry failed"),
+];
+
+/// Each pair is a number of calls and their bytes.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Counters<T> {
+    /// Those whose loader has loaded the layer.
+    pub processes: T,
+    pub taken: [T; 2],
+    /// The time that the taken calls spent moving bytes.
+    pub nanoseconds: T,
+    pub passed: [[T; 2]; REASONS.len()],
+    /// Writes of memory that had just been read from another context.
+    pub relayed: [T; 2],
+}
+
+impl<T> Counters<T> {
+    /// Visits the counters in the order in which they lie in memory.
+    pub fn map<U>(&self, mut change: impl FnMut(&T) -> U) -> Counters<U> {
+        Counters {
+            processes: change(&self.processes),
+            taken: self.taken.each_ref().map(&mut change),
+            nanoseconds: change(&self.nanoseconds),
+            passed: self.passed.each_ref().map(|pair| pair.each_ref().map(&mut change)),
+            relayed: self.relayed.each_ref().map(&mut change),
+        }
+    }
+}
+
+impl Counters<u64> {
+    pub fn gb_per_s(&self) -> Option<f64> {
+        (self.nanoseconds > 0).then(|| self.taken[1] as f64 / self.nanoseconds as f64)
+    }
+
+    pub fn all_passed(&self) -> [u64; 2] {
+        [0, 1].map(|part| self.passed.iter().map(|pair| pair[part]).sum())
+    }
+}
+
+fn amount([calls, bytes]: [u64; 2]) -> String {
+    let plural = if calls == 1 { "" } else { "s" };
+    format!("{calls} call{plural} ({:.1} MiB)", bytes as f64 / f64::from(1 << 20))
+}
+
+impl fmt::Display for Counters<u64> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "clferry: took {}", amount(self.taken))?;
+        if let Some(speed) = self.gb_per_s() {
+            write!(f, " at {speed:.1} GB/s")?;
+        }
+        write!(f, ", and passed {} on to the driver.", amount(self.all_passed()))?;
+        for (&pair, (_, why)) in self.passed.iter().zip(REASONS).filter(|(pair, _)| pair[0] > 0) {
+            write!(f, "\n  {}: {why}", amount(pair))?;
+        }
+        if self.relayed[0] > 0 {
+            write!(
+                f,
+                "\nclferry: {} wrote memory that had just been read from another context. If the \
+                 program only passes it on, clferry_copy would do better than the read and the write.",
+                amount(self.relayed)
+            )?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,243 @@
+//! The moves that a plan is prepared from.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use crate::base::error::{Error, Result};
+use crate::core::flow::Flow;
+use crate::driver::opencl;
+use crate::driver::rect::Rect;
+use crate::memory::access::Access;
+use crate::memory::region::Region;
+use crate::memory::storage::Storage;
+use crate::planner::batch::Piece;
+use crate::planner::footprint::Footprint;
+use crate::planner::rect::simplify;
+
+/// A copy between two rectangles of the same size. A contiguous copy has a single row.
+#[derive(Clone)]
+pub struct Move {
+    /// The source and the destination.
+    pub storages: [Arc<Storage>; 2],
+    pub rects: [Rect; 2],
+}
+
+impl Move {
+    /// Both regions have the same length.
+    pub fn linear(src: &Region, dst: &Region) -> Self {
+        assert_eq!(src.len, dst.len);
+        let ends = [src, dst];
+        Self {
+            storages: ends.map(|end| end.storage.clone()),
+            rects: ends.map(|end| Rect::packed([end.len, 1, 1], end.offset)),
+        }
+    }
+
+    /// The rectangles are not empty, and lie within their storages.
+    pub fn rect(storages: [Arc<Storage>; 2], rects: [Rect; 2]) -> Self {
+        // An image's commands need its own rows and slices.
+        let has_image = storages.iter().any(|storage| storage.image().is_some());
+        Self { storages, rects: if has_image { rects } else { simplify(rects) } }
+    }
+
+    pub fn len(&self) -> usize {
+        self.rects[0].bytes()
+    }
+
+    pub fn is_linear(&self) -> bool {
+        self.rects[0].rows() == 1 && self.pixel_size().is_none()
+    }
+
+    /// The bytes of a pixel, if either end is an image.
+    pub fn pixel_size(&self) -> Option<usize> {
+        self.storages.iter().find_map(|storage| storage.image()).map(|image| image.pixel_size)
+    }
+
+    /// What it does to its source, at index 0, or to its destination.
+    pub(super) fn access(&self, end: usize) -> Access {
+        let storage = &self.storages[end];
+        Access::new(
+            &storage.allocation,
+            Footprint::of(storage.in_allocation(self.rects[end])),
+            end == 1,
+        )
+    }
+}
+
+/// What a list of moves is for, which decides how some of them are treated.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Operation {
+    Batch,
+    /// Its sources may overlap its destinations.
+    Exchange,
+    Collective(&'static str),
+}
+
+impl Operation {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Batch => "batch",
+            Self::Exchange => "exchange",
+            Self::Collective(name) => name,
+        }
+    }
+}
+
+/// The most moves that a list can hold.
+pub const MAX_MOVES: usize = 1 << 24;
+
+/// A byte of a storage in a list's `buffers`.
+#[derive(Clone, Copy)]
+pub struct Position {
+    pub buffer: u32,
+    pub offset: usize,
+}
+
+/// A list of moves that are to run as one job. Each has an index, by which errors name it.
+#[derive(Clone)]
+pub struct Moves {
+    pub(super) operation: Operation,
+    /// The first is the process's address space, which stands for all of the caller's own memory.
+    pub(super) buffers: Vec<Arc<Storage>>,
+    /// The index of each buffer, by the address of its storage.
+    indices: FxHashMap<usize, u32>,
+    /// The linear moves, in a compact form since there may be millions.
+    pub(super) pieces: Vec<Piece>,
+    pub(super) rects: Vec<(Move, u32)>,
+    pub(super) flows: Vec<Flow>,
+    /// The queues whose earlier work the moves must follow, each once.
+    pub(super) app_queues: Vec<Arc<opencl::Queue>>,
+    /// How many moves have been added, empty ones included.
+    count: usize,
+}
+
+impl Moves {
+    pub fn new(operation: Operation) -> Self {
+        let (buffers, indices, pieces, rects, flows, app_queues, count) = Default::default();
+        let mut moves =
+            Self { operation, buffers, indices, pieces, rects, flows, app_queues, count };
+        moves.position(&Storage::address_space(), 0);
+        moves
+    }
+
+    /// The index that the next move will get.
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    /// Refuses the overlaps that `prepare` would, and says which bytes the moves use.
+    pub fn check_overlap(&self) -> Result<Vec<Access>> {
+        super::conflicts::check(self).map(|(accesses, _)| accesses.into_vec())
+    }
+
+    #[inline]
+    pub fn position(&mut self, storage: &Arc<Storage>, offset: usize) -> Position {
+        // Most lists name only two buffers, which are found sooner without hashing.
+        let early = self.buffers.iter().take(3).position(|known| Arc::ptr_eq(known, storage));
+        let buffer = early.map(|at| at as u32).unwrap_or_else(|| {
+            storage.app_queue().inspect(|queue| self.add_queue(queue));
+            *self.indices.entry(Arc::as_ptr(storage).addr()).or_insert_with(|| {
+                self.buffers.push(storage.clone());
+                self.buffers.len() as u32 - 1
+            })
+        });
+        Position { buffer, offset }
+    }
+
+    /// The caller keeps the memory at `start` for as long as the moves may run.
+    pub fn position_of<T>(start: *const T) -> Position {
+        Position { buffer: 0, offset: start.expose_provenance() }
+    }
+
+    #[inline]
+    pub fn add_piece(&mut self, src: Position, dst: Position, len: usize) -> Result<()> {
+        let index = self.next_index()?;
+        let piece = Piece {
+            buffers: [src.buffer, dst.buffer],
+            offsets: [src.offset, dst.offset],
+            len,
+            index,
+        };
+        self.pieces.extend((len > 0).then_some(piece));
+        Ok(())
+    }
+
+    pub fn add(&mut self, one: Move) -> Result<()> {
+        one.storages
+            .iter()
+            .filter_map(|storage| storage.app_queue())
+            .for_each(|queue| self.add_queue(queue));
+        if one.is_linear() {
+            let [src, dst] =
+                [0, 1].map(|end| self.position(&one.storages[end], one.rects[end].offset));
+            return self.add_piece(src, dst, one.len());
+        }
+        self.next_index().map(|index| self.rects.push((one, index)))
+    }
+
+    pub fn add_queue(&mut self, queue: &Arc<opencl::Queue>) {
+        if self.app_queues.iter().all(|known| known.raw() != queue.raw()) {
+            self.app_queues.push(queue.clone());
+        }
+    }
+
+    pub fn add_flow(&mut self, flow: Flow) -> Result<()> {
+        match (&flow.srcs[..], &flow.dsts[..], &flow.reducer) {
+            (_, [], _) => {}
+            _ if flow.len() == 0 => {}
+            ([src], [dst], None) => self.add(Move::linear(src, dst))?,
+            (srcs, dsts, _) => {
+                let queues = srcs.iter().chain(dsts).filter_map(|end| end.storage.app_queue());
+                queues.for_each(|queue| self.add_queue(queue));
+                self.flows.push(flow);
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs `add`, and takes back what it added if it fails.
+    pub fn add_all_or_none(&mut self, add: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let (count, pieces, rects) = (self.count, self.pieces.len(), self.rects.len());
+        let (buffers, queues) = (self.buffers.len(), self.app_queues.len());
+        add(self).inspect_err(|_| {
+            self.count = count;
+            self.pieces.truncate(pieces);
+            self.rects.truncate(rects);
+            self.app_queues.truncate(queues);
+            for storage in self.buffers.drain(buffers..) {
+                self.indices.remove(&Arc::as_ptr(&storage).addr());
+            }
+        })
+    }
+
+    #[inline]
+    fn next_index(&mut self) -> Result<u32> {
+        if self.pieces.len() + self.rects.len() == MAX_MOVES {
+            return Err(Error::Limit { what: "pieces", count: MAX_MOVES + 1, limit: MAX_MOVES });
+        }
+        self.count += 1;
+        Ok((self.count - 1) as u32)
+    }
+
+    pub(super) fn move_of(&self, piece: &Piece) -> Move {
+        let storages = piece.buffers.map(|buffer| self.buffers[buffer as usize].clone());
+        Move {
+            storages,
+            rects: piece.offsets.map(|offset| Rect::packed([piece.len, 1, 1], offset)),
+        }
+    }
+
+    /// Every storage that a move may use, some more than once.
+    pub(super) fn storages(&self) -> impl Iterator<Item = &Arc<Storage>> {
+        let of_flows = self
+            .flows
+            .iter()
+            .flat_map(|flow| flow.srcs.iter().chain(&flow.dsts))
+            .map(|region| &region.storage);
+        self.buffers
+            .iter()
+            .chain(self.rects.iter().flat_map(|(one, _)| &one.storages))
+            .chain(of_flows)
+    }
+}

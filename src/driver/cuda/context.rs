@@ -1,0 +1,161 @@
+//! A CUDA context, which is current only during our calls, and host memory pinned through one.
+
+use std::ptr::null_mut;
+use std::sync::{Arc, Mutex, Weak};
+
+use cudarc::driver::sys::{CU_MEMHOSTREGISTER_PORTABLE, CUcontext, CUresult};
+
+use super::stream::{Event, Stream};
+use super::{has_code, ordinal, warn};
+use crate::base::error::Result;
+use crate::base::sync::{lock, unique_id};
+use crate::driver::cache::Cache;
+use crate::driver::info::DeviceInfo;
+use crate::driver::span::Span;
+
+/// A context's handle, for objects that the context outlives.
+#[derive(Clone, Copy)]
+pub(super) struct Handle(usize, pub &'static DeviceInfo);
+
+impl Handle {
+    pub fn raw(self) -> CUcontext {
+        self.0 as CUcontext
+    }
+
+    /// Makes the context current for `calls`, and then restores the thread's own.
+    pub fn within<T>(self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
+        cu!(self.1, cuCtxPushCurrent_v2(self.raw()))?;
+        let outcome = calls();
+        warn(cu!(self.1, cuCtxPopCurrent_v2(&mut null_mut())));
+        outcome
+    }
+}
+
+pub struct Context {
+    // Fields drop in this order, and the context must go last.
+    pub(super) streams: Cache<Stream>,
+    pub(super) events: Cache<Event>,
+    /// For each context whose memory this one has asked to write: whether it may.
+    peers: Mutex<Vec<(u64, Result<()>)>>,
+    pub(super) handle: Handle,
+    _owner: Owner,
+    pub gpu: &'static DeviceInfo,
+    pub id: u64,
+}
+
+enum Owner {
+    Primary(Handle),
+    Private(Handle),
+    App,
+}
+
+impl Context {
+    fn over(handle: Handle, owner: Owner) -> Arc<Self> {
+        let (streams, events, peers) = (Cache::keeping(32), Cache::keeping(64), Mutex::default());
+        Arc::new(Self {
+            streams,
+            events,
+            peers,
+            handle,
+            _owner: owner,
+            gpu: handle.1,
+            id: unique_id(),
+        })
+    }
+
+    /// The context that the runtime API and most libraries share.
+    pub fn primary(gpu: &'static DeviceInfo) -> Result<Arc<Self>> {
+        static KNOWN: Mutex<Vec<(usize, Weak<Context>)>> = Mutex::new(Vec::new());
+        let mut known = lock(&KNOWN);
+        if let Some(context) =
+            known.iter().find(|known| known.0 == gpu.index).and_then(|known| known.1.upgrade())
+        {
+            return Ok(context);
+        }
+        let mut raw = null_mut();
+        cu!(gpu, cuDevicePrimaryCtxRetain(&raw mut raw, ordinal(gpu)))?;
+        let handle = Handle(raw as usize, gpu);
+        let context = Self::over(handle, Owner::Primary(handle));
+        known.retain(|known| known.0 != gpu.index);
+        known.push((gpu.index, Arc::downgrade(&context)));
+        Ok(context)
+    }
+
+    /// A context that no app shares, and so one that a probe may ruin.
+    pub fn private(gpu: &'static DeviceInfo) -> Result<Arc<Self>> {
+        let mut raw = null_mut();
+        cu!(gpu, cuCtxCreate_v2(&raw mut raw, 0, ordinal(gpu)))?;
+        warn(cu!(gpu, cuCtxPopCurrent_v2(&mut null_mut())));
+        let handle = Handle(raw as usize, gpu);
+        Ok(Self::over(handle, Owner::Private(handle)))
+    }
+
+    /// An app's context, which cannot be retained unless it is the primary one.
+    pub(super) fn adopt(raw: CUcontext, gpu: &'static DeviceInfo) -> Result<Arc<Self>> {
+        let (mut flags, mut active) = (0, 0);
+        cu!(gpu, cuDevicePrimaryCtxGetState(ordinal(gpu), &raw mut flags, &raw mut active))?;
+        let primary = (active != 0 || raw.is_null()).then(|| Self::primary(gpu)).transpose()?;
+        let same = primary.filter(|primary| raw.is_null() || primary.handle.raw() == raw);
+        Ok(same.unwrap_or_else(|| Self::over(Handle(raw as usize, gpu), Owner::App)))
+    }
+
+    pub fn is_app_owned(&self) -> bool {
+        matches!(self._owner, Owner::App)
+    }
+
+    /// Lets this context write `peer`'s memory. The driver is asked once.
+    pub fn enable_peer(&self, peer: &Self) -> Result<()> {
+        if self.gpu.index == peer.gpu.index {
+            return Ok(());
+        }
+        let mut peers = lock(&self.peers);
+        if let Some((_, outcome)) = peers.iter().find(|known| known.0 == peer.id) {
+            return outcome.clone();
+        }
+        let mut outcome =
+            self.handle.within(|| cu!(self.gpu, cuCtxEnablePeerAccess(peer.handle.raw(), 0)));
+        if has_code(&outcome, CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) {
+            outcome = Ok(());
+        }
+        // An app's context gets a new id at each adoption, so remembering it would only pile up.
+        peers.extend((!peer.is_app_owned()).then(|| (peer.id, outcome.clone())));
+        outcome
+    }
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        match *self {
+            Self::Primary(Handle(_, gpu)) => {
+                warn(cu!(gpu, cuDevicePrimaryCtxRelease_v2(ordinal(gpu))))
+            }
+            Self::Private(handle) => warn(cu!(handle.1, cuCtxDestroy_v2(handle.raw()))),
+            Self::App => {}
+        }
+    }
+}
+
+/// Host memory that every CUDA context sees as pinned.
+pub struct Registration(usize, Arc<Context>);
+
+impl Context {
+    /// Pins host memory for every context.
+    ///
+    /// # Safety
+    /// `host` outlives the registration.
+    pub unsafe fn pin(self: &Arc<Self>, host: Span<'_>) -> Result<Registration> {
+        // An app may destroy its own context, which would end the registration.
+        let through = if self.is_app_owned() { Self::primary(self.gpu)? } else { self.clone() };
+        let (start, flags) = (host.start().cast(), CU_MEMHOSTREGISTER_PORTABLE);
+        through
+            .handle
+            .within(|| cu!(through.gpu, cuMemHostRegister_v2(start, host.len(), flags)))?;
+        Ok(Registration(start as usize, through))
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        warn(self.1.handle.within(|| cu!(self.1.gpu, cuMemHostUnregister(self.0 as *mut _))));
+    }
+}

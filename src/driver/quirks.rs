@@ -1,0 +1,203 @@
+//! The one table of what each driver needs, allows or gets wrong.
+
+use super::info::DeviceKind;
+
+/// Who sees host memory as pinned once one context has mapped it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum PinSharing {
+    /// Every context of the driver.
+    Platform,
+    /// Every context on the same device.
+    Device,
+    /// That context alone.
+    Context,
+    /// Nobody: the driver treats all host memory alike.
+    Nowhere,
+}
+
+#[derive(Debug)]
+pub struct Quirks {
+    pub pin_sharing: PinSharing,
+    /// Flags to add to a buffer that pins host memory.
+    pub pin_flags: u64,
+    /// Existing memory can be pinned only if its start and length are multiples of this.
+    pub pin_alignment: usize,
+    /// Several queues may work on disjoint ranges of one buffer at once. The specification leaves
+    /// that undefined when one of them writes.
+    pub concurrent_ranges: bool,
+    /// Only one thread at a time may be inside the driver.
+    pub single_threaded: bool,
+    /// A context's queues corrupt each other's work, so it gets only one.
+    pub single_queue: bool,
+    /// `clFinish` is known to wait for everything. It is quicker than waiting for a marker.
+    pub finish_waits: bool,
+    /// A barrier on a user event is known not to hold up the context's other queues.
+    pub barriers_tested: bool,
+    /// A marker runs on the device as a kernel does, while a barrier with no wait list costs nothing.
+    pub markers_are_slow: bool,
+    /// How many of our barriers an app's queue should hold at once.
+    pub max_barriers: Option<usize>,
+    /// Its rectangle commands move the right bytes.
+    pub rectangles_work: bool,
+    /// `clEnqueueCopyBufferRect` works on sub-buffers too.
+    pub sub_buffer_rectangles_work: bool,
+    /// It can copy between an array of 1D images and a buffer.
+    pub packs_1d_arrays: bool,
+    /// A rectangle command is quick only if all its pitches are multiples of this.
+    pub pitch_multiple: usize,
+
+    /// The bytes of host memory that it loses at each acquire or release of an imported buffer.
+    pub hand_over_leak: usize,
+}
+
+impl Quirks {
+    /// What the specification alone lets us assume.
+    pub const CAUTIOUS: Self = Self {
+        pin_sharing: PinSharing::Context,
+        pin_flags: 0,
+        pin_alignment: 1,
+        concurrent_ranges: false,
+        single_threaded: false,
+        single_queue: false,
+        finish_waits: false,
+        barriers_tested: false,
+        markers_are_slow: false,
+        max_barriers: None,
+        rectangles_work: true,
+        sub_buffer_rectangles_work: true,
+        packs_1d_arrays: true,
+        pitch_multiple: 1,
+
+        hand_over_leak: 0,
+    };
+
+    /// `version` is the driver's, such as "25.0.7".
+    pub fn of(platform: &str, kind: DeviceKind, version: &str) -> &'static Self {
+        let major = version.split('.').next().and_then(|major| major.parse().ok()).unwrap_or(0);
+        let fits = |(name, only, _): &&Row| {
+            platform.contains(name)
+                && match *only {
+                    Only::All => true,
+                    Only::Kind(only) => only == kind,
+                    Only::Since(first) => major >= first,
+                }
+        };
+        TABLE.iter().find(fits).map_or(&Self::CAUTIOUS, |(_, _, quirks)| quirks)
+    }
+}
+
+/// Which of a platform's devices a row is for.
+enum Only {
+    All,
+    Kind(DeviceKind),
+    /// Those whose driver has at least this major version.
+    Since(u32),
+}
+
+/// Part of the platform's name, the devices meant, and their quirks. The first row that fits counts.
+type Row = (&'static str, Only, Quirks);
+
+const CL_MEM_FORCE_HOST_MEMORY_INTEL: u64 = 1 << 20;
+
+static TABLE: &[Row] = &[
+    // In driver 580, releasing the queue, the buffer and the context brings none of the leak back.
+    // While a barrier waits, a thread of its own keeps taking the context's lock, and every call in
+    // that context slows down with the number of commands held.
+    (
+        "NVIDIA CUDA",
+        Only::All,
+        Quirks {
+            pin_sharing: PinSharing::Platform,
+
+            hand_over_leak: 32,
+            // A marker makes the GPU change to its context, for 140 µs if another context ran last.
+            markers_are_slow: true,
+            max_barriers: Some(16),
+            // It calls every layer but the first invalid.
+            packs_1d_arrays: false,
+            concurrent_ranges: true,
+            finish_waits: true,
+            barriers_tested: true,
+            ..Quirks::CAUTIOUS
+        },
+    ),
+    // Only its CPU devices keep a single copy of a buffer; the others migrate it whole. Version 3.1
+    // crashes when it copies a rectangle of a sub-buffer.
+    (
+        "Portable Computing Language",
+        Only::Kind(DeviceKind::Cpu),
+        Quirks {
+            sub_buffer_rectangles_work: false,
+            concurrent_ranges: true,
+            finish_waits: true,
+            barriers_tested: true,
+            ..Quirks::CAUTIOUS
+        },
+    ),
+    (
+        "Portable Computing Language",
+        Only::All,
+        Quirks { sub_buffer_rectangles_work: false, ..Quirks::CAUTIOUS },
+    ),
+    // ROCm looks a host pointer up among the mappings of the command's own device. It moves a
+    // rectangle one row at a time if a pitch is no multiple of 4.
+    (
+        "AMD Accelerated",
+        Only::All,
+        Quirks { pin_sharing: PinSharing::Device, pitch_multiple: 4, ..Quirks::CAUTIOUS },
+    ),
+    // Without the flag and the alignment, a discrete card may keep a buffer over host memory in its
+    // own memory.
+    (
+        "Intel(R) OpenCL",
+        Only::Kind(DeviceKind::Gpu),
+        Quirks { pin_flags: CL_MEM_FORCE_HOST_MEMORY_INTEL, pin_alignment: 64, ..Quirks::CAUTIOUS },
+    ),
+    // A rectangle whose height equals both its pitches is taken for contiguous.
+    (
+        "rusticl",
+        Only::Since(25),
+        Quirks { pin_sharing: PinSharing::Nowhere, rectangles_work: false, ..Quirks::CAUTIOUS },
+    ),
+    // Before that, each queue's worker thread also shares one unlocked Gallium context with the others.
+    (
+        "rusticl",
+        Only::All,
+        Quirks {
+            pin_sharing: PinSharing::Nowhere,
+            single_threaded: true,
+            single_queue: true,
+            rectangles_work: false,
+            ..Quirks::CAUTIOUS
+        },
+    ),
+    // A simulator with no locks of its own.
+    (
+        "Oclgrind",
+        Only::All,
+        Quirks { pin_sharing: PinSharing::Nowhere, single_threaded: true, ..Quirks::CAUTIOUS },
+    ),
+];
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_row_for_one_kind_of_device_leaves_the_others_cautious() {
+        let pocl = "Portable Computing Language";
+        assert!(Quirks::of(pocl, DeviceKind::Cpu, "3.1").concurrent_ranges);
+        assert!(!Quirks::of(pocl, DeviceKind::Gpu, "3.1").concurrent_ranges);
+        assert!(!Quirks::of("Never Heard Of", DeviceKind::Cpu, "1").barriers_tested);
+    }
+
+    #[test]
+    fn only_an_old_or_unknown_mesa_is_kept_to_one_thread_and_queue() {
+        for (version, limited) in
+            [("22.3.6", true), ("", true), ("25.0.7-2", false), ("26.1", false)]
+        {
+            let quirks = Quirks::of("rusticl", DeviceKind::Gpu, version);
+            assert_eq!([quirks.single_threaded, quirks.single_queue], [limited; 2], "{version}");
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! The calls for exchanges and collectives across ranks, on typed buffers.
+
+use super::collective::{Collective, Ends};
+use super::communicator::Communicator;
+use super::exchange::{self, Piece};
+use super::halos;
+use super::region::Region;
+use crate::api::buffer::Endpoint;
+use crate::api::buffer::extent::{Extent, check_same_length};
+use crate::api::exchange::Exchange;
+#[cfg(doc)]
+use crate::base::error::Error;
+use crate::base::error::Result;
+use crate::ops::collective::{Arithmetic, Number, Reduction};
+use crate::planner::halo::Decomposition;
+
+/// An exchange with messages sends one MPI message to each neighbour at each step, however many pieces
+/// it has. Only the communicator's thread may then use it, and messages move while that thread is in a
+/// call of clferry's.
+///
+/// Two ranks pair their exchanges in the order in which they first start them. That start checks that
+/// each tag has the same bytes at both ends, and no message can be added after it. A mismatch or a cancel
+/// ends the exchange for good, on its neighbours too.
+impl Exchange {
+    /// Adds a piece that is sent to `rank`. The pieces of one tag are joined in the order added.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] for a bad rank or tag; [`Error::Limit`] from 2 GiB for one rank.
+    pub fn add_send(
+        &mut self,
+        comm: &Communicator,
+        src: impl Into<Region>,
+        rank: i32,
+        tag: i32,
+    ) -> Result<()> {
+        exchange::add(
+            &self.0,
+            comm,
+            vec![Piece { region: src.into(), rank, tag, is_received: false }],
+        )
+    }
+
+    /// Adds a piece that is received from `rank`, as for [`add_send`](Self::add_send).
+    pub fn add_recv(
+        &mut self,
+        comm: &Communicator,
+        dst: impl Into<Region>,
+        rank: i32,
+        tag: i32,
+    ) -> Result<()> {
+        exchange::add(
+            &self.0,
+            comm,
+            vec![Piece { region: dst.into(), rank, tag, is_received: true }],
+        )
+    }
+
+    /// Adds all that fills the halo of one field, of which `block` is [this rank's](Communicator::block).
+    pub fn add_rank_halos<T>(
+        &mut self,
+        comm: &Communicator,
+        grid: &Decomposition,
+        block: &impl Endpoint<T>,
+        tag: i32,
+    ) -> Result<()> {
+        halos::add(&self.0, comm, grid, block.extent(), size_of::<T>(), tag)
+    }
+}
+
+/// Every rank makes the same collective call, which returns when it has ended. If the ranks' arguments
+/// differ, or one fails, all get an error. A source may be the very part of the destination that it fills.
+impl Communicator {
+    /// Copies the root's `buffer` to every other rank's.
+    pub fn broadcast<T>(&self, buffer: &impl Endpoint<T>, root: i32) -> Result<()> {
+        self.collective(Collective::Broadcast { root }, self.ends(buffer.extent(), buffer.extent()))
+    }
+
+    /// Joins all ranks' sources, one after the other, in each destination.
+    pub fn all_gather<T>(&self, src: &impl Endpoint<T>, dst: &impl Endpoint<T>) -> Result<()> {
+        self.collective(Collective::AllGather, self.ends(src.extent(), dst.extent()))
+    }
+
+    /// Each buffer has an equal part for each rank. Part j of rank i's source becomes part i of rank j's
+    /// destination.
+    pub fn all_to_all<T>(&self, src: &impl Endpoint<T>, dst: &impl Endpoint<T>) -> Result<()> {
+        let whole_parts = src.extent().len.next_multiple_of(self.size() as usize);
+        let ends = check_same_length(src.extent().len, whole_parts)
+            .and(self.ends(src.extent(), dst.extent()));
+        self.collective(Collective::AllToAll, ends)
+    }
+
+    /// Combines all ranks' sources, element by element, into each destination. What a NaN does in a
+    /// minimum or a maximum is not specified.
+    pub fn all_reduce<T: Number>(
+        &self,
+        reduction: Reduction,
+        src: &impl Endpoint<T>,
+        dst: &impl Endpoint<T>,
+    ) -> Result<()> {
+        let collective = Collective::AllReduce(Arithmetic::of::<T>(reduction));
+        self.collective(collective, self.ends(src.extent(), dst.extent()))
+    }
+
+    fn ends(&self, src: &Extent, dst: &Extent) -> Result<Ends> {
+        self.core.check_owns(&src.core).and(self.core.check_owns(&dst.core))?;
+        let queues =
+            [src, dst].into_iter().filter_map(|end| end.region.storage.app_queue().cloned());
+        Ok(Ends { src: src.region.clone(), dst: dst.region.clone(), queues: queues.collect() })
+    }
+}

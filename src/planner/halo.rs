@@ -1,0 +1,152 @@
+//! Cuts a grid into blocks, and lists the rectangles that fill each block's halo.
+
+use std::array;
+
+use itertools::iproduct;
+
+use crate::base::error::{Error, Result};
+use crate::base::units::{add, mul};
+use crate::planner::rect::Grid;
+
+/// A grid of one to three dimensions that is cut into blocks, usually one for each device.
+///
+/// Each block's buffer holds its own cells with a halo of ghost cells on both sides. `x` varies
+/// fastest, both among the cells and in the numbering of the blocks. An axis that the grid does not
+/// have has size 1, one block and no halo.
+///
+/// ```
+/// // 100 × 61 cells in 1 × 2 blocks, with one ghost cell all around. It wraps around in y.
+/// let grid = clferry::Decomposition::new([100, 61, 1], [1, 2, 1], [1, 1, 0])?
+///     .periodic([false, true, false]);
+/// let upper = grid.blocks().nth(1).unwrap();
+/// assert_eq!((upper.origin, upper.size, upper.padded), ([0, 31, 0], [100, 30, 1], [102, 32, 1]));
+/// # Ok::<(), clferry::Error>(())
+/// ```
+#[derive(Debug, Clone, Copy)]
+#[must_use]
+pub struct Decomposition {
+    size: [usize; 3],
+    blocks: [usize; 3],
+    halo: [usize; 3],
+    periodic: [bool; 3],
+    corners: bool,
+}
+
+/// One block of a [`Decomposition`]. Everything counts cells.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct GridBlock {
+    /// Where its first own cell lies in the whole grid.
+    pub origin: [usize; 3],
+    /// Its own cells.
+    pub size: [usize; 3],
+    /// Its own cells and its halo, which is what its buffer holds.
+    pub padded: [usize; 3],
+}
+
+/// Cells that go from the edge of one block to the halo of another, or of the same one.
+pub(crate) struct HaloMove {
+    /// For the source and for the destination, the block's number and where the cells lie in it.
+    pub ends: [(usize, Grid); 2],
+    pub size: [usize; 3],
+}
+
+impl Decomposition {
+    /// `size` cells are cut into `blocks` along each axis, and each block gets `halo` ghost cells on
+    /// both sides. Where an axis does not divide evenly, its first blocks get one cell more.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] if a block would be empty, or thinner than the halo that it has to fill;
+    /// [`Error::Overflow`] for a grid that no memory could hold.
+    pub fn new(size: [usize; 3], blocks: [usize; 3], halo: [usize; 3]) -> Result<Self> {
+        let mut cells = 1;
+        for (axis, name) in ["x", "y", "z"].into_iter().enumerate() {
+            let (size, blocks, halo) = (size[axis], blocks[axis], halo[axis]);
+            if size.checked_div(blocks).is_none_or(|thinnest| thinnest < halo.max(1)) {
+                return Err(Error::Invalid(format!(
+                    "along {name}, {size} cells cannot be cut into {blocks} blocks of at least {} each, as a halo of {halo} needs",
+                    halo.max(1)
+                )));
+            }
+            cells = mul(cells, add(size, mul(halo, 2)?)?)?;
+        }
+        Ok(Self { size, blocks, halo, periodic: [false; 3], corners: false })
+    }
+
+    /// Makes the grid wrap around along some axes. Along the others, the halo at the grid's outer
+    /// boundary is left as it is.
+    pub fn periodic(self, periodic: [bool; 3]) -> Self {
+        Self { periodic, ..self }
+    }
+
+    /// With `true`, the halo's edges and corners are filled too, as a stencil with diagonal
+    /// neighbours needs. Otherwise only its faces are.
+    pub fn corners(self, corners: bool) -> Self {
+        Self { corners, ..self }
+    }
+
+    /// The blocks, in the order of their numbers.
+    pub fn blocks(&self) -> impl ExactSizeIterator<Item = GridBlock> + use<> {
+        let grid = *self;
+        (0..self.blocks.iter().product()).map(move |number| grid.block(number))
+    }
+
+    /// The number of blocks along each axis.
+    pub(crate) fn counts(&self) -> [usize; 3] {
+        self.blocks
+    }
+
+    pub(crate) fn coordinates(&self, number: usize) -> [usize; 3] {
+        let [nx, ny, _] = self.blocks;
+        [number % nx, number / nx % ny, number / nx / ny]
+    }
+
+    pub(crate) fn block(&self, number: usize) -> GridBlock {
+        let start = |axis: usize, index: usize| {
+            index * (self.size[axis] / self.blocks[axis])
+                + index.min(self.size[axis] % self.blocks[axis])
+        };
+        let at = self.coordinates(number);
+        let origin = array::from_fn(|axis| start(axis, at[axis]));
+        let size: [usize; 3] = array::from_fn(|axis| start(axis, at[axis] + 1) - origin[axis]);
+        GridBlock { origin, size, padded: array::from_fn(|axis| size[axis] + 2 * self.halo[axis]) }
+    }
+
+    pub(crate) fn halo_moves(&self) -> impl Iterator<Item = HaloMove> {
+        let max_axes = if self.corners { 3 } else { 1 };
+        let directions =
+            iproduct!(-1..=1, -1..=1, -1..=1).map(<[isize; 3]>::from).filter(move |direction| {
+                (1..=max_axes).contains(&direction.iter().filter(|&&step| step != 0).count())
+            });
+        iproduct!(0..self.blocks().len(), directions)
+            .filter_map(|(number, direction)| self.halo_move(number, direction))
+    }
+
+    /// The move that fills the part of a block's halo which lies in `direction`, if there is one.
+    fn halo_move(&self, number: usize, direction: [isize; 3]) -> Option<HaloMove> {
+        let mut at = self.coordinates(number);
+        for axis in (0..3).filter(|&axis| direction[axis] != 0) {
+            let count = self.blocks[axis];
+            let inside = at[axis].checked_add_signed(direction[axis]).filter(|&next| next < count);
+            let wrapped = self.periodic[axis].then_some(count - 1 - at[axis]);
+            at[axis] = inside.or(wrapped).filter(|_| self.halo[axis] > 0)?;
+        }
+        let neighbour = at[0] + self.blocks[0] * (at[1] + self.blocks[1] * at[2]);
+        let (src, dst) = (self.block(neighbour), self.block(number));
+        let (mut from, mut to, mut size) = (self.halo, self.halo, dst.size);
+        for axis in (0..3).filter(|&axis| direction[axis] != 0) {
+            size[axis] = self.halo[axis];
+            if direction[axis] < 0 {
+                (from[axis], to[axis]) = (src.size[axis], 0);
+            } else {
+                to[axis] += dst.size[axis];
+            }
+        }
+        let within =
+            |block: GridBlock| Grid::slices(block.padded[0], block.padded[0] * block.padded[1]);
+        Some(HaloMove {
+            ends: [(neighbour, within(src).at(from)), (number, within(dst).at(to))],
+            size,
+        })
+    }
+}

@@ -1,0 +1,15 @@
+//! Every decision, as pure code that knows no driver.
+
+pub mod batch;
+pub mod choice;
+pub mod chunks;
+pub mod codec;
+pub mod compression;
+pub mod cost;
+pub mod footprint;
+pub mod halo;
+pub mod hazards;
+pub mod order;
+pub mod rect;
+pub mod route;
+pub mod select;

@@ -1,0 +1,160 @@
+//! One end of a chunk: where its bytes lie, and how a device would pack them.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use cl3::error_codes::{
+    CL_BUILD_PROGRAM_FAILURE, CL_COMPILER_NOT_AVAILABLE, CL_INVALID_BUILD_OPTIONS,
+};
+
+use crate::base::error::{Error, Result};
+use crate::driver::opencl::{Kernel, Mem};
+use crate::driver::rect::Rect;
+use crate::memory::region::Region;
+use crate::memory::storage::{OnDevice, Storage};
+use crate::planner::batch::Layout;
+use crate::planner::rect::{PackMethod, pack_method};
+
+pub(super) const PACK_SOURCE: &str = include_str!("../../kernels/pack.cl");
+
+/// All its storages are in one context, or all on the host.
+#[derive(Clone, Copy)]
+pub enum ChunkEnd<'a> {
+    /// The chunk's bytes from this offset on, which need no packing.
+    Contiguous(&'a Storage, usize),
+    Rows(&'a Storage, Rect),
+    /// With the plan's list of buffers, which the layout refers to.
+    Pieces(&'a [Arc<Storage>], &'a Layout),
+}
+
+/// Contiguous bytes of an end, and where they lie in the packed chunk.
+pub struct Part<'a> {
+    pub storage: &'a Storage,
+    pub offset: usize,
+    pub packed: Range<usize>,
+}
+
+impl<'a> ChunkEnd<'a> {
+    pub fn of(region: &'a Region, at: usize) -> Self {
+        Self::Contiguous(&region.storage, region.offset + at)
+    }
+
+    pub fn rows(storage: &'a Storage, rect: Rect) -> Self {
+        if rect.is_contiguous() && storage.image().is_none() {
+            Self::Contiguous(storage, rect.offset)
+        } else {
+            Self::Rows(storage, rect)
+        }
+    }
+
+    pub fn pieces(buffers: &'a [Arc<Storage>], layout: &'a Layout) -> Self {
+        match layout.runs[..] {
+            [only] => Self::Contiguous(&buffers[only.buffer as usize], only.offset),
+            _ => Self::Pieces(buffers, layout),
+        }
+    }
+
+    /// Its first storage, which tells where all of them are.
+    pub fn storage(self) -> &'a Storage {
+        self.part(0, 0).storage
+    }
+
+    /// Every storage that it uses.
+    pub(super) fn storages(self) -> impl Iterator<Item = &'a Storage> {
+        let (only, buffers, runs) = match self {
+            Self::Pieces(buffers, layout) => (None, buffers, &layout.runs[..]),
+            _ => (Some(self.storage()), &[][..], &[][..]),
+        };
+        let listed = runs
+            .chunk_by(|a, b| a.buffer == b.buffer)
+            .map(|alike| &*buffers[alike[0].buffer as usize]);
+        only.into_iter().chain(listed)
+    }
+
+    /// How many contiguous parts it has.
+    pub(super) fn count(self) -> usize {
+        match self {
+            Self::Contiguous(..) => 1,
+            Self::Rows(_, rect) => rect.rows(),
+            Self::Pieces(_, layout) => layout.runs.len(),
+        }
+    }
+
+    /// One of those parts, in a chunk of `len` bytes.
+    pub(super) fn part(self, index: usize, len: usize) -> Part<'a> {
+        let (storage, offset, packed, len) = match self {
+            Self::Contiguous(storage, offset) => (storage, offset, 0, len),
+            Self::Rows(storage, rect) => {
+                (storage, rect.row(index).start, index * rect.size[0], rect.size[0])
+            }
+            Self::Pieces(buffers, layout) => {
+                let run = layout.runs[index];
+                (&*buffers[run.buffer as usize], run.offset, run.packed, run.len)
+            }
+        };
+        Part { storage, offset, packed: packed..packed + len }
+    }
+
+    /// Its storage and offset, if a peer copy can use it where it lies.
+    pub fn reachable_by_peers(self) -> Option<(&'a Storage, usize)> {
+        let Self::Contiguous(storage, offset) = self else { return None };
+        storage.is_reachable_by_peers().then_some((storage, offset))
+    }
+
+    /// How its OpenCL device would pack it or, if it is `written`, unpack it.
+    pub(super) fn pack_method(self, written: bool) -> PackMethod {
+        let Some(OnDevice { context, mem, .. }) = self.storage().on_device() else {
+            return PackMethod::Commands;
+        };
+        let kernel_allowed = || {
+            context.builds_kernels.load(Relaxed)
+                && self.storages().all(|storage| mem_of(storage).is_open_to_kernels(written))
+        };
+        match self {
+            _ if mem.image.is_some() => PackMethod::Driver,
+            Self::Rows(_, rect) => {
+                let quirks = context.info().quirks;
+                let usable = context.takes_rectangles.load(Relaxed)
+                    && rect.has_whole_pitches_in(mem.len())
+                    && (quirks.sub_buffer_rectangles_work || !mem.is_sub_buffer);
+                pack_method(&rect, usable.then_some(quirks.pitch_multiple), kernel_allowed())
+            }
+            Self::Pieces(_, layout) if !layout.entries.is_empty() && kernel_allowed() => {
+                PackMethod::Kernel
+            }
+            _ => PackMethod::Commands,
+        }
+    }
+
+    /// Whether it and the destination `dst` both need kernels, in different contexts of one GPU.
+    pub fn alternates_with(self, dst: Self) -> Result<bool> {
+        Ok(self.storage().shares_gpu_with(dst.storage())
+            && self.kernel(false)?.and(dst.kernel(true)?).is_some())
+    }
+
+    /// The kernel that it needs, if any. Preparing a plan asks first, so that the slow build holds up
+    /// no thread that drives other transfers.
+    pub fn kernel(self, written: bool) -> Result<Option<Arc<Kernel>>> {
+        let device =
+            self.storage().on_device().filter(|_| self.pack_method(written) == PackMethod::Kernel);
+        let Some(OnDevice { context, .. }) = device else { return Ok(None) };
+        let name = if matches!(self, Self::Rows(..)) { c"move_rows" } else { c"move_pieces" };
+        match context.kernel(PACK_SOURCE, "", name) {
+            // Commands can move the same bytes, only more slowly.
+            Err(Error::Driver {
+                code:
+                    CL_BUILD_PROGRAM_FAILURE | CL_COMPILER_NOT_AVAILABLE | CL_INVALID_BUILD_OPTIONS,
+                ..
+            }) => {
+                context.builds_kernels.store(false, Relaxed);
+                Ok(None)
+            }
+            built => built.map(Some),
+        }
+    }
+}
+
+pub(super) fn mem_of(storage: &Storage) -> &Mem {
+    &storage.on_device().expect("an end lies in one context").mem
+}

@@ -1,0 +1,206 @@
+//! Exchanges with messages.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use clferry::mpi::{Communicator, Path, Region};
+use clferry::{Engine, Error, Grid, Route};
+use itertools::iproduct;
+use mpi::traits::Communicator as _;
+
+use crate::failures::{GPUS, under};
+use crate::launch::*;
+use crate::support::layer::tell;
+use crate::support::*;
+
+mpi_test!(
+    [ALL[0], ALL[1], ALL[2], GPUS[0], GPUS[1]],
+    fn a_step_is_one_message_however_many_pieces_it_has() {
+        let Rank { comm, engine, device, rank, peer, .. } = &join();
+        let (x, y, mut exchange) =
+            (device.alloc::<u8>(4 * MIB).unwrap(), device.alloc(500).unwrap(), engine.exchange());
+        // The long piece swaps in place. The short ones are gathered from a column, and arrive as one.
+        let (long, corner) = (x.slice(MIB..).unwrap(), x.slice(1..2).unwrap());
+        exchange.add_recv(comm, &long, *peer, 9).unwrap();
+        for row in 0..500 {
+            exchange.add_send(comm, &x.slice(row * 100..=row * 100).unwrap(), *peer, 3).unwrap();
+        }
+        exchange.add_send(comm, &long, *peer, 9).unwrap();
+        exchange.add_recv(comm, &y, *peer, 3).unwrap();
+        exchange.add(&x.slice(MIB..=MIB).unwrap(), &corner).unwrap();
+        for step in 0..5 {
+            let [own, other] = [rank, peer].map(|rank| noise((10 * step + rank) as u64, 4 * MIB));
+            x.write(&own).unwrap();
+            let before = SENT[0].load(Relaxed);
+            let report = if step % 2 == 0 {
+                exchange.run()
+            } else {
+                exchange.start().and_then(|()| exchange.wait())
+            }
+            .unwrap();
+            assert!(step == 0 || SENT[0].load(Relaxed) == before + 1);
+            let route =
+                if host_path() == Path::Network { Route::Network } else { Route::SharedRing };
+            assert_eq!((report.route, report.bytes), (route, 2 * (3 * MIB + 500) + 1));
+            assert_holds(&long, &other[MIB..]);
+            assert_holds(&y, &other.iter().copied().step_by(100).take(500).collect::<Vec<_>>());
+            assert_holds(&corner, &own[MIB..=MIB]);
+        }
+        assert!(matches!(exchange.add_send(comm, &y, *peer, 0), Err(Error::BadHandle { .. })));
+        let elsewhere =
+            std::thread::scope(|scope| scope.spawn(|| exchange.start()).join().unwrap());
+        assert!(elsewhere.unwrap_err().to_string().contains("only the thread"));
+    }
+);
+
+mpi_test!(
+    PAIRS,
+    fn a_rank_that_only_sends_never_overwrites_what_is_still_being_read() {
+        let Rank { comm, engine, device, peer, first, .. } = &join();
+        let (x, mut exchange) = (device.alloc::<u8>(MIB).unwrap(), engine.exchange());
+        if *first {
+            exchange.add_send(comm, &x, *peer, 0)
+        } else {
+            exchange.add_recv(comm, &x, *peer, 0)
+        }
+        .unwrap();
+        for step in 0..6 {
+            if *first {
+                x.write(&noise(step, MIB)).unwrap();
+            }
+            exchange.start().unwrap();
+            std::thread::sleep(std::time::Duration::from_millis(if *first { 0 } else { 20 }));
+            exchange.wait().unwrap();
+            assert_holds(&x, &noise(step, MIB));
+        }
+    }
+);
+
+mpi_test!(
+    ALL,
+    fn halos_follow_a_cartesian_communicator() {
+        let (world, engine) = (world(), Engine::new().unwrap());
+        let counts = [2, 1, world.size() / 2];
+        let cartesian =
+            world.create_cartesian_communicator(&counts, &[true, true, false], false).unwrap();
+        let comm = Communicator::new(&engine, &cartesian).unwrap();
+        let (size, grid) = ([9, 4, 7], comm.decompose([9, 4, 7], [2, 1, 1]).unwrap().corners(true));
+        let block = comm.block(&grid).unwrap();
+        let at = cartesian.rank_to_coordinates(comm.rank());
+        assert_eq!(block.origin, [5 * at[0] as usize, 0, 4 * at[2] as usize]);
+
+        let [px, py, pz] = block.padded;
+        let cells = |with_halo: bool| -> Vec<i32> {
+            let value = |(z, y, x)| {
+                let inside = [(x, 2), (y, 1), (z, 1)].map(|(at, halo)| at as i32 - halo);
+                let [x, y, z] = [0, 1, 2].map(|axis| inside[axis] + block.origin[axis] as i32);
+                let is_own =
+                    (0..3).all(|axis| (0..block.size[axis] as i32).contains(&inside[axis]));
+                let is_filled = is_own || with_halo && (0..size[2]).contains(&z);
+                if is_filled {
+                    x.rem_euclid(size[0]) + 10 * y.rem_euclid(size[1]) + 100 * z
+                } else {
+                    -1
+                }
+            };
+            iproduct!(0..pz, 0..py, 0..px).map(value).collect()
+        };
+        let (device, mut exchange) = (comm.open_device().unwrap(), engine.exchange());
+        let fields = [(); 2].map(|()| device.upload(&cells(false)).unwrap());
+        fields.iter().for_each(|field| exchange.add_rank_halos(&comm, &grid, field, 0).unwrap());
+        assert!(exchange.add_rank_halos(&comm, &grid, &fields[0].slice(1..).unwrap(), 0).is_err());
+        exchange.run().unwrap();
+        fields.iter().for_each(|field| assert_eq!(field.to_vec().unwrap(), cells(true)));
+    }
+);
+
+mpi_test!(
+    PAIRS,
+    fn a_mismatch_fails_both_ranks_and_writes_nothing() {
+        let Rank { comm, engine, device, peer, first, .. } = &join();
+        let x = device.upload(&noise((*first).into(), 100)).unwrap();
+        for (len, tag) in [(99, 0), (100, 1)] {
+            let mut exchange = engine.exchange();
+            if *first {
+                exchange.add_send(comm, &x, *peer, 0)
+            } else {
+                exchange.add_recv(comm, &x.slice(..len).unwrap(), *peer, tag)
+            }
+            .unwrap();
+            for _ in 0..2 {
+                assert!(exchange.run().unwrap_err().to_string().contains("do not match"));
+            }
+        }
+        let mut overlapping = engine.exchange();
+        overlapping.add_recv(comm, &x, *peer, 0).unwrap();
+        overlapping
+            .add_recv(comm, Region::rect(&x, Grid::rows(10), [1, 5, 1]).unwrap(), comm.rank(), 0)
+            .unwrap();
+        assert!(matches!(overlapping.run(), Err(Error::Overlap { .. })));
+        assert_holds(&x, &noise((*first).into(), 100));
+    }
+);
+
+mpi_test!(
+    PAIRS,
+    fn a_neighbour_that_leaves_gives_an_error_and_no_hang() {
+        for way in ["cancels", "destroys", "closes", "never starts"] {
+            let Rank { comm, engine, device, peer, first, .. } = join();
+            let (x, mut exchange) = (device.alloc::<u8>(MIB).unwrap(), engine.exchange());
+            exchange
+                .add_send(&comm, &x, peer, 0)
+                .and_then(|()| exchange.add_recv(&comm, &x, peer, 0))
+                .unwrap();
+            if way != "never starts" {
+                exchange.run().unwrap();
+            }
+            if first {
+                if way == "cancels" {
+                    comm.recv(&x.slice(..0).unwrap(), peer, 0).unwrap();
+                    // The other rank may have sent this step's message before it cancelled.
+                    let _ = exchange.run();
+                }
+                assert!(matches!(exchange.run(), Err(Error::Remote { .. })), "{way}");
+            } else if way == "cancels" {
+                exchange.start().unwrap();
+                exchange.cancel();
+                assert!(matches!(exchange.wait(), Err(Error::Cancelled)));
+                comm.send(&x.slice(..0).unwrap(), peer, 0).unwrap();
+                assert!(exchange.start().is_err());
+            } else if way == "destroys" {
+                exchange = engine.exchange();
+            }
+            drop((comm, exchange));
+        }
+    }
+);
+
+mpi_test!(
+    under(""),
+    fn a_failed_read_fails_the_step_on_both_ranks_and_the_next_one_works() {
+        let Rank { comm, engine, device, rank, peer, first, .. } = &join();
+        let (x, y) =
+            (device.upload(&noise(*rank as u64, 999)).unwrap(), device.alloc::<u8>(999).unwrap());
+        let mut exchange = engine.exchange();
+        exchange
+            .add_send(comm, &x, *peer, 0)
+            .and_then(|()| exchange.add_recv(comm, &y, *peer, 0))
+            .unwrap();
+        tell(if *first { "fail clEnqueueReadBuffer nth=1" } else { "" });
+        assert!(exchange.run().unwrap_err().to_string().contains("clEnqueueReadBuffer"));
+        exchange.run().unwrap();
+        assert_holds(&y, &noise(*peer as u64, 999));
+    }
+);
+
+mpi_test!(
+    [Job { ranks: 6, ..TWO }],
+    fn closing_sends_only_to_neighbours() {
+        let Rank { comm, device, peer, .. } = join();
+        let (x, y) = (device.alloc::<u8>(1).unwrap(), device.alloc::<u8>(1).unwrap());
+        comm.send_recv(&x, peer, &y, peer, 0).unwrap();
+        let before = SENT[0].load(Relaxed);
+        drop(comm);
+        // One goes to the peer, and one to the rank itself.
+        assert_eq!(SENT[0].load(Relaxed) - before, 2);
+    }
+);
