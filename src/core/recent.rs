@@ -3,6 +3,8 @@
 //!
 //! OpenCL does not tell us when an app is done with a context, and keeping one keeps its device
 //! memory. So few are kept at first. Each time the app comes back to one that was let go, one more is.
+//! Each time the oldest turns out to have been released by the app, one fewer is, so that released
+//! contexts never pile up.
 
 use std::collections::VecDeque;
 use std::ffi::c_void;
@@ -33,6 +35,11 @@ impl State {
     fn take(&mut self, context: *mut c_void) -> Option<Vec<Arc<Scratch>>> {
         self.kept.remove(self.kept.iter().position(|known| known[0].context.raw() == context)?)
     }
+
+    /// Takes the oldest context, if too many are kept.
+    fn take_surplus(&mut self) -> Option<Vec<Arc<Scratch>>> {
+        if self.kept.len() > KEPT_AT_FIRST + self.extra { self.kept.pop_back() } else { None }
+    }
 }
 
 impl RecentContexts {
@@ -50,24 +57,27 @@ impl RecentContexts {
         let scratch =
             known.unwrap_or_else(|| entries.push_mut(Scratch::new(context).into()).clone());
         state.kept.push_front(entries);
-        if state.kept.len() > KEPT_AT_FIRST + state.extra
-            && let Some(oldest) = state.kept.pop_back()
-        {
+        while let Some(oldest) = state.take_surplus() {
             drop(state);
             self.evict(oldest);
+            state = lock(&self.0);
         }
         scratch
     }
 
     /// A context that goes with our last reference is not remembered, since the driver may give its
-    /// handle to a new one.
+    /// handle to a new one. That can still happen to one that is remembered, and then looks as if the
+    /// app had come back.
     fn evict(&self, entries: Vec<Arc<Scratch>>) {
         let (handle, watch) = (entries[0].context.raw() as usize, entries[0].context.watch());
         drop(entries);
-        if watch.is_ok_and(|watch| watch.has_other_holders()) {
-            let evicted = &mut lock(&self.0).evicted;
-            evicted.push_front(handle);
-            evicted.truncate(MAX_EXTRA);
+        let is_still_held = watch.is_ok_and(|watch| watch.has_other_holders());
+        let mut state = lock(&self.0);
+        if is_still_held {
+            state.evicted.push_front(handle);
+            state.evicted.truncate(MAX_EXTRA);
+        } else {
+            state.extra = state.extra.saturating_sub(1);
         }
     }
 

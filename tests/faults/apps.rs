@@ -116,7 +116,9 @@ layered_test!(
         assert_eq!(settled[0], 0, "no context is left");
         assert!((1..20).all(|byte| round(byte, true) == settled));
         let flat: Vec<_> = (0..60).map(|byte| round(byte, false)).collect();
-        assert!(flat[10..].iter().all(|&live| live == flat[10]) && flat[10][0] == 8, "{flat:?}");
+        // A driver may give a new context the handle of an old one, so one more can be kept for a time.
+        let settled = flat[10..].iter().min().unwrap();
+        assert!(settled[0] == 8 && flat[50..].contains(settled), "{flat:?}");
         drop(ferry);
         assert_eq!(live(), [0; 6]);
     }

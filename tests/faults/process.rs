@@ -112,7 +112,7 @@ fn a_program_survives_unloading_the_library_with_an_engine_running() {
 
 layered_test!(
     "",
-    fn an_app_that_keeps_using_twelve_contexts_has_none_set_up_again() {
+    fn twelve_contexts_are_all_kept_for_as_long_as_the_app_uses_them() {
         let ferry = Ferry::new(&[]);
         let contexts: Vec<_> = (0..12).map(|_| AppContext::new(&raw_devices()[..1], 0)).collect();
         let buffers: Vec<_> = contexts.iter().map(|context| context.buffer(0, &[1, 0])).collect();
@@ -125,6 +125,17 @@ layered_test!(
         };
         let laps = [(); 4].map(|()| queues_made_in_a_lap());
         assert_eq!((laps[0], laps[3]), (12, 0), "{laps:?}");
+
+        drop((buffers, contexts));
+        let kept_after_a_new_context = || {
+            let context = AppContext::new(&raw_devices()[..1], 0);
+            let buffer = context.buffer(0, &[1, 0]);
+            assert_eq!(ferry.copy((&context, &buffer, 0), (&context, &buffer, 1), 1), 0);
+            drop((buffer, context));
+            count("contexts")
+        };
+        let kept = [(); 10].map(|()| kept_after_a_new_context());
+        assert!(kept.contains(&8), "{kept:?}");
     }
 );
 
