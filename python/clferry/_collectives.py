@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from . import _moves
-from ._ends import End, describe
+from ._ends import EMPTY, End, describe
 from ._engine import engine
 from ._errors import LayoutError
 from ._transfer import Running
@@ -65,8 +65,7 @@ def _run(
 ) -> None:
     codes = (0, 0) if operation is None else arithmetic(srcs[0], operation)
     wait_for_earlier_work(srcs + dsts)
-    # An empty array may have no address, which the C API would refuse.
-    places = [[end.place if end.size else (0, 0, 1, 0) for end in ends] for ends in (srcs, dsts)]
+    places = [[end.place if end.size else EMPTY for end in ends] for ends in (srcs, dsts)]
     if any(sizes):
         engine().collective(name, places[0], places[1], sizes, codes)
 

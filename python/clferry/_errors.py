@@ -21,6 +21,9 @@ class LayoutError(ValueError):
     """An array's layout cannot be moved as it is. The message says what to do."""
 
 
+# What a wait raises when its work has ended with a failure.
+FAILURES = (Error, ValueError, MemoryError)
+
 _BY_CODE: dict[int, type[Exception]] = {
     -1: Error,  # CL_DEVICE_NOT_FOUND
     -6: MemoryError,  # CL_OUT_OF_HOST_MEMORY

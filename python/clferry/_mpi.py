@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 from . import _collectives, _moves, _native
-from ._ends import SVM, End, Place, describe
+from ._ends import EMPTY, SVM, End, Place, describe
 from ._engine import engine
-from ._errors import Error, LayoutError
+from ._errors import FAILURES, LayoutError
 
 _MAX_RECTANGLES = 1 << 20
 
@@ -35,7 +35,7 @@ class Request:
             try:
                 found = self._native.wait(timeout)
                 self._outcome = found and Status(*found)
-            except (Error, ValueError, MemoryError) as error:
+            except FAILURES as error:
                 self._outcome = error
 
     def wait(self, timeout: float | None = None) -> Status:
@@ -85,12 +85,7 @@ def _contiguous(array: Any, is_written: bool) -> End:
         raise LayoutError("this needs a contiguous array in C order; an Exchange takes any view")
     end.follow_events()
     if end.size == 0:
-        end.place = (
-            0,
-            0,
-            1,
-            0,
-        )  # An empty array may have no address, which the C API would refuse.
+        end.place = EMPTY
     return end
 
 

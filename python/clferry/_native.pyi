@@ -39,8 +39,6 @@ class Engine:
 @final
 class Exchange:
     def __new__(cls, engine: Engine) -> Self: ...
-    @property
-    def handle(self) -> int: ...
     def add(
         self,
         src: tuple[_Place, Sequence[int]],

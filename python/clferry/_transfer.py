@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from . import _moves, _native
 from ._ends import End, describe
 from ._engine import engine
-from ._errors import Error
+from ._errors import FAILURES
 
 
 class Report(NamedTuple):
@@ -43,7 +43,7 @@ class Running:
     def wait(self, timeout: float | None) -> Report:
         try:
             found = self.native.wait(math.inf if timeout is None else timeout)
-        except (Error, ValueError, MemoryError):
+        except FAILURES:
             _in_flight.discard(self)
             raise
         if found is None:
@@ -56,7 +56,7 @@ class Running:
             self.wait(0)
         except TimeoutError:
             return False
-        except (Error, ValueError, MemoryError):
+        except FAILURES:
             pass
         return True
 
@@ -69,7 +69,7 @@ class Running:
                 self.cancel_and_wait()
 
     def cancel_and_wait(self) -> None:
-        with contextlib.suppress(Error, ValueError, MemoryError):
+        with contextlib.suppress(*FAILURES):
             self.native.cancel()
             self.wait(None)
 
@@ -188,7 +188,7 @@ class Transfer:
         """Whether the copy has ended, even if it failed or was cancelled."""
         ended = self._running.has_ended()
         if ended:
-            with contextlib.suppress(Error, ValueError, MemoryError):
+            with contextlib.suppress(*FAILURES):
                 self.wait()
         return ended
 

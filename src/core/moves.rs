@@ -164,14 +164,13 @@ impl Moves {
     }
 
     pub fn add(&mut self, one: Move) -> Result<()> {
-        one.storages
-            .iter()
-            .filter_map(|storage| storage.app_queue())
-            .for_each(|queue| self.add_queue(queue));
         if one.is_linear() {
             let [src, dst] =
                 [0, 1].map(|end| self.position(&one.storages[end], one.rects[end].offset));
             return self.add_piece(src, dst, one.len());
+        }
+        for queue in one.storages.iter().filter_map(|storage| storage.app_queue()) {
+            self.add_queue(queue);
         }
         self.next_index().map(|index| self.rects.push((one, index)))
     }

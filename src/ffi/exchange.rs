@@ -70,6 +70,10 @@ pub(super) unsafe fn decomposition(grid: *const clferry_grid) -> Result<Decompos
     Ok(made.periodic(grid.periodic.map(|flag| flag != 0)).corners(grid.corners != 0))
 }
 
+pub(super) fn check_cell_size(bytes: usize) -> Result<()> {
+    if bytes > 0 { Ok(()) } else { Err(Error::Invalid("the size of a cell is 0".into())) }
+}
+
 /// As `guard`, for a call that tells how a run ended.
 fn guard_outcome(body: impl FnOnce() -> Result<Option<Report>>) -> cl_int {
     let mut cancelled = false;
@@ -141,9 +145,7 @@ unsafe extern "C" fn clferry_exchange_add_halos(
 ) -> cl_int {
     guard(|| unsafe {
         let (own, grid) = (clferry_exchange::at(exchange)?, decomposition(grid)?);
-        if cell_size == 0 {
-            return Err(Error::Invalid("the size of a cell is 0".into()));
-        }
+        check_cell_size(cell_size)?;
         let blocks = array(blocks, grid.blocks().len(), "blocks")?.iter().zip(grid.blocks());
         own.add(|places, moves| {
             let extents = blocks.enumerate().map(|(number, (place, block))| {

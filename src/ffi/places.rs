@@ -85,35 +85,29 @@ pub struct Places {
 }
 
 impl Places {
-    pub fn new(ferry: &clferry_engine) -> Self {
-        let (engine, pinned) = (ferry.engine.clone(), ferry.pinned.clone());
+    fn empty(engine: &Engine, pinned: &Arc<PinnedMemory>, is_lasting: bool) -> Self {
         Self {
-            engine,
-            pinned,
+            engine: engine.clone(),
+            pinned: pinned.clone(),
             address_space: Storage::address_space(),
-            is_lasting: false,
+            is_lasting,
             queues: Vec::new(),
             buffers: FxHashMap::default(),
         }
+    }
+
+    pub fn new(ferry: &clferry_engine) -> Self {
+        Self::empty(&ferry.engine, &ferry.pinned, false)
     }
 
     /// For an exchange, which retains the queues.
     pub fn lasting(ferry: &clferry_engine) -> Self {
-        Self { is_lasting: true, ..Self::new(ferry) }
+        Self::empty(&ferry.engine, &ferry.pinned, true)
     }
 
     /// Lasting places for another call.
     pub fn of_the_same_engine(&self) -> Self {
-        let (engine, pinned, address_space) =
-            (self.engine.clone(), self.pinned.clone(), Storage::address_space());
-        Self {
-            engine,
-            pinned,
-            address_space,
-            is_lasting: true,
-            queues: Vec::new(),
-            buffers: FxHashMap::default(),
-        }
+        Self::empty(&self.engine, &self.pinned, true)
     }
 
     /// The queue of a place that has been adopted, if it names one.

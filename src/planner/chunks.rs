@@ -73,6 +73,12 @@ impl Chunking {
     }
 }
 
+/// The part of `0..len` that falls to `rank` when it is shared out evenly among `count` ranks.
+pub fn share(len: usize, rank: usize, count: usize) -> Range<usize> {
+    let start = |rank: usize| rank.min(count) * (len / count) + rank.min(len % count);
+    start(rank)..start(rank.saturating_add(1))
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

@@ -49,6 +49,11 @@ impl Element {
     pub const ALL: [Self; 4] =
         [Self { bytes: 1 }, Self { bytes: 2 }, Self { bytes: 4 }, Self { bytes: 8 }];
 
+    /// The `known` size, or else all of them.
+    pub fn candidates(known: Option<Self>) -> impl Iterator<Item = Self> {
+        Self::ALL.into_iter().filter(move |&one| known.is_none_or(|known| known == one))
+    }
+
     pub fn bits(self) -> u32 {
         8 * self.bytes as u32
     }

@@ -70,8 +70,7 @@ pub fn sample(offset: usize, len: usize) -> Rect {
 
 /// The element size that compresses a sample best, with its ratio. `known` is the buffer's own.
 pub fn best_element(sample: &[u8], known: Option<Element>) -> (Element, f64) {
-    let candidates = Element::ALL.into_iter().filter(|&one| known.is_none_or(|known| known == one));
-    let rated = candidates.map(|element| (element, element.ratio(sample)));
+    let rated = Element::candidates(known).map(|element| (element, element.ratio(sample)));
     rated.max_by(|a, b| a.1.total_cmp(&b.1)).expect("a known size is one of them")
 }
 

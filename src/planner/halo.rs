@@ -6,6 +6,7 @@ use itertools::iproduct;
 
 use crate::base::error::{Error, Result};
 use crate::base::units::{add, mul};
+use crate::planner::chunks::share;
 use crate::planner::rect::Grid;
 
 /// A grid of one to three dimensions that is cut into blocks, usually one for each device.
@@ -102,13 +103,9 @@ impl Decomposition {
     }
 
     pub(crate) fn block(&self, number: usize) -> GridBlock {
-        let start = |axis: usize, index: usize| {
-            index * (self.size[axis] / self.blocks[axis])
-                + index.min(self.size[axis] % self.blocks[axis])
-        };
         let at = self.coordinates(number);
-        let origin = array::from_fn(|axis| start(axis, at[axis]));
-        let size: [usize; 3] = array::from_fn(|axis| start(axis, at[axis] + 1) - origin[axis]);
+        let cells = [0, 1, 2].map(|axis| share(self.size[axis], at[axis], self.blocks[axis]));
+        let (origin, size) = (cells.each_ref().map(|own| own.start), cells.map(|own| own.len()));
         GridBlock { origin, size, padded: array::from_fn(|axis| size[axis] + 2 * self.halo[axis]) }
     }
 

@@ -11,7 +11,6 @@ use crate::planner::choice::RouteChoice;
 use crate::planner::chunks::Chunking;
 use crate::planner::route::Route;
 use crate::route::chunk_end::ChunkEnd;
-use crate::route::pipeline::pipeline;
 use crate::route::staged::ReadLimit;
 use crate::route::task::Task;
 
@@ -66,18 +65,6 @@ impl Chunk<'_> {
             Chunking::STAGED.overlapped(self.len, slot),
             false,
         );
-        let (ChunkEnd::Contiguous(src, from), ChunkEnd::Contiguous(dst, to)) = (self.src, self.dst)
-        else {
-            // A packed chunk fits in a slot.
-            return staged::copy(Chunk { choice, ..self }, reads).await;
-        };
-        let parts = choice.chunking.cut(self.len).map(|part| {
-            let (src, dst) = (
-                ChunkEnd::Contiguous(src, from + part.start),
-                ChunkEnd::Contiguous(dst, to + part.start),
-            );
-            staged::copy(Chunk { src, dst, len: part.len(), choice, ..self }, reads)
-        });
-        pipeline(self.task, choice.chunking.depth, parts).await
+        staged::copy_in_parts(Chunk { choice, ..self }, reads).await
     }
 }

@@ -69,6 +69,21 @@ pub async fn copy(chunk: Chunk<'_>, reads: &ReadLimit) -> Result<()> {
     copy_slot(chunk, slot.span(), true).await
 }
 
+/// Stages a chunk that may be longer than a slot, cut as its choice says.
+pub async fn copy_in_parts(chunk: Chunk<'_>, reads: &ReadLimit) -> Result<()> {
+    let Chunk { task, src, dst, len, choice } = chunk;
+    let (ChunkEnd::Contiguous(src, from), ChunkEnd::Contiguous(dst, to)) = (src, dst) else {
+        // A packed chunk fits in a slot.
+        return copy(chunk, reads).await;
+    };
+    let parts = choice.chunking.cut(len).map(|part| {
+        let src = ChunkEnd::Contiguous(src, from + part.start);
+        let dst = ChunkEnd::Contiguous(dst, to + part.start);
+        copy(Chunk { src, dst, len: part.len(), ..chunk }, reads)
+    });
+    pipeline(task, choice.chunking.depth, parts).await
+}
+
 /// Stages chunks that have the same source, which is then read only once.
 pub async fn fan_out(task: &Task, chunks: &[Chunk<'_>]) -> Result<()> {
     let ends = chunks.iter().map(|chunk| chunk.dst).chain([chunks[0].src]);

@@ -68,14 +68,14 @@ pub fn device_if_quicker(
     }
     let key = (device as usize, is_write);
     let known = lock(&LEAST).get(&key).copied();
-    let least = known.map_or_else(
-        || {
+    let least = match known {
+        Some(least) => least,
+        None => {
             // No lock is held meanwhile, so threads that come at once each measure.
             let least = measure(&adopt()?, is_write).unwrap_or(usize::MAX);
-            Ok(*lock(&LEAST).entry(key).or_insert(least))
-        },
-        Ok,
-    )?;
+            *lock(&LEAST).entry(key).or_insert(least)
+        }
+    };
     if bytes < least { Err(Reason::DriverAsQuick) } else { adopt() }
 }
 

@@ -22,7 +22,6 @@ const BAD_LAYOUT: i32 = -9001;
 
 #[pyclass(frozen, module = "clferry._native")]
 pub struct Exchange {
-    #[pyo3(get)]
     handle: Handle,
 }
 

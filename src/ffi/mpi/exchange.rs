@@ -3,11 +3,11 @@
 use std::ffi::c_int;
 
 use super::comm::{Comm, clferry_comm};
-use crate::base::error::{About, ENDS, Error, Result};
+use crate::base::error::{About, ENDS, Result};
 use crate::base::units::mul;
 use crate::ffi::boundary::{guard, reference, store, triple};
 use crate::ffi::cl_int;
-use crate::ffi::exchange::{clferry_exchange, clferry_grid, decomposition};
+use crate::ffi::exchange::{check_cell_size, clferry_exchange, clferry_grid, decomposition};
 use crate::ffi::places::{clferry_place, clferry_rect};
 use crate::ops::mpi::exchange::{self, Piece};
 use crate::ops::mpi::{Region, halos};
@@ -104,9 +104,7 @@ unsafe extern "C" fn clferry_exchange_add_rank_halos(
     guard(|| unsafe {
         let (own, comm) = (clferry_exchange::at(exchange)?, Comm::at(comm)?);
         let (grid, place) = (among_ranks(comm, grid)?, reference(block, "block")?);
-        if cell_size == 0 {
-            return Err(Error::Invalid("the size of a cell is 0".into()));
-        }
+        check_cell_size(cell_size)?;
         let bytes = mul(comm.inner.block(&grid)?.padded.iter().product(), cell_size)?;
         own.add_with(|places| {
             let block = places.extent(place, bytes).about("the block")?;

@@ -9,15 +9,10 @@ use crate::base::error::{Error, Result};
 use crate::core::flow::{Flow, Reducer};
 use crate::core::moves::{Moves, Operation};
 use crate::memory::region::Region;
+use crate::planner::chunks::share;
 
 /// Each work-item of a reduction loops over the sources, and some drivers end long loops early.
 const MAX_SOURCES: usize = 8192;
-
-/// The part of `0..len` that falls to `rank` when it is shared out evenly among `count` ranks.
-pub fn share(len: usize, rank: usize, count: usize) -> Range<usize> {
-    let start = |rank: usize| rank.min(count) * (len / count) + rank.min(len % count);
-    start(rank)..start(rank.saturating_add(1))
-}
 
 fn elements(extent: &Extent, range: Range<usize>) -> Region {
     let size = extent.region.len.checked_div(extent.len).unwrap_or(0);

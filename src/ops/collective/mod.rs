@@ -69,7 +69,7 @@ impl Group {
     /// The part of `0..len` that falls to the device at `rank` when it is shared out evenly. Where
     /// it does not divide, the first devices get one element more.
     pub fn share(&self, len: usize, rank: usize) -> Range<usize> {
-        flows::share(len, rank, self.members.len())
+        crate::planner::chunks::share(len, rank, self.members.len())
     }
 
     fn each<'a, T>(&self, buffers: &'a [Buffer<T>]) -> Result<Vec<&'a Extent>> {

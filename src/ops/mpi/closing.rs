@@ -81,13 +81,12 @@ impl Closing {
             && self.neighbours.is_subset(&self.closed_ranks)
             && transport.flush();
         if !self.all_are_ready {
-            let objector = if is_ready { 0 } else { i64::from(transport.rank) + 1 };
-            let ballot = Ballot { subject: CLOSING, objector, ..Ballot::default() };
+            let ballot = Ballot { subject: CLOSING, ..Ballot::default() };
             if let Some([_, most]) =
-                self.vote.get_or_insert_with(|| Vote::start(transport, ballot)).poll()
+                self.vote.get_or_insert_with(|| Vote::start(transport, ballot, is_ready)).poll()
             {
                 self.vote = None;
-                self.all_are_ready = (most.subject, most.objector) == (CLOSING, 0);
+                self.all_are_ready = most.subject == CLOSING && most.rank_not_ready().is_none();
             }
         }
         self.all_are_ready && is_ready

@@ -75,20 +75,15 @@ impl Communicator {
         let prepared = limit.and_then(|limit| {
             Ok((limit, Staging::of(&engine.0, on_node.len() > 1 && limit > Path::Network)?))
         });
-        let objector = if prepared.is_ok() { 0 } else { i64::from(transport.rank) + 1 };
-        let mut vote = Vote::start(
-            &transport,
-            Ballot { subject: protocol::VERSION, objector, ..Ballot::default() },
-        );
-        let agreed = match transport::wait_for(|| (), || vote.poll()) {
-            [_, Ballot { objector: objector @ 1.., .. }] => Err(Error::Remote {
-                rank: objector as i32 - 1,
-                reason: "it could not make its communicator".into(),
-            }),
-            [least, most] if least != most => {
-                Err(Error::Invalid("the ranks run different releases of clferry".into()))
-            }
-            _ => Ok(()),
+        let ballot = Ballot { subject: protocol::VERSION, ..Ballot::default() };
+        let mut vote = Vote::start(&transport, ballot, prepared.is_ok());
+        let [least, most] = transport::wait_for(|| (), || vote.poll());
+        let agreed = if let Some(rank) = most.rank_not_ready() {
+            Err(Error::Remote { rank, reason: "it could not make its communicator".into() })
+        } else if least != most {
+            Err(Error::Invalid("the ranks run different releases of clferry".into()))
+        } else {
+            Ok(())
         };
         let (limit, staging) =
             prepared.and_then(|own| agreed.map(|()| own)).inspect_err(|_| transport.free())?;

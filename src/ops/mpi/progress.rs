@@ -261,7 +261,7 @@ impl Progress {
             sends.advance(&mut self.resources);
             receives.advance(&mut self.resources);
             if self.resources.transport.has_panicked(rank) {
-                let error = Error::Remote { rank, reason: PANICKED.into() };
+                let error = gone(&self.resources, rank);
                 sends.abandon(&error);
                 receives.abandon(&error);
             }

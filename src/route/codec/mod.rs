@@ -46,9 +46,8 @@ pub fn can_use(storage: &Storage, written: bool, known: Option<Element>) -> bool
     let Some(device) = storage.on_device() else { return false };
     let context = &device.context;
     let builds = || {
-        let mut needed =
-            Element::ALL.into_iter().filter(|&one| known.is_none_or(|known| known == one));
-        let built = needed.all(|element| kernel(context, element, written).is_ok());
+        let built =
+            Element::candidates(known).all(|element| kernel(context, element, written).is_ok());
         context.builds_codec.fetch_and(built, Relaxed) && built
     };
     device.mem.image.is_none()

@@ -13,7 +13,6 @@ use crate::planner::codec::Element;
 use crate::planner::compression::{Compression, Speeds, Stage, chunking};
 use crate::route::Chunk;
 use crate::route::chunk_end::ChunkEnd;
-use crate::route::pipeline::pipeline;
 use crate::route::staged::{self, ReadLimit};
 use crate::route::task::Task;
 
@@ -89,9 +88,6 @@ async fn stage(
     choice: &RouteChoice,
     reads: &ReadLimit,
 ) -> Result<()> {
-    let parts = choice.chunking.cut(src.len).map(|part| {
-        let [src, dst] = [src, dst].map(|end| ChunkEnd::of(end, part.start));
-        staged::copy(Chunk { task, src, dst, len: part.len(), choice }, reads)
-    });
-    pipeline(task, choice.chunking.depth, parts).await
+    let (len, [src, dst]) = (src.len, [src, dst].map(|end| ChunkEnd::of(end, 0)));
+    staged::copy_in_parts(Chunk { task, src, dst, len, choice }, reads).await
 }

@@ -8,10 +8,10 @@ use crate::core::alloc::MemoryKind;
 use crate::core::flow::{Flow, Reducer};
 use crate::core::moves::{Move, Moves, Operation};
 use crate::memory::region::Region as MemoryRegion;
-use crate::ops::collective::flows::share;
 use crate::ops::mpi::communicator::Communicator;
 use crate::ops::mpi::path::Path;
 use crate::ops::mpi::region::Region;
+use crate::planner::chunks::share;
 
 /// Below this, a rendezvous with each rank costs more than MPI's copies.
 const MIN_PART: usize = 256 * KIB;
@@ -117,8 +117,7 @@ fn swap(
         for (region, is_received) in
             [(received(other as usize), true), (sent(other as usize), false)]
         {
-            let region = region
-                .map(|region| Region::rows(&comm.core, &region, 0, [region.len, 1], region.len));
+            let region = region.map(|region| Region::contiguous(&comm.core, region));
             requests
                 .extend(region.map(|region| comm.post_for_collective(region, other, is_received)));
         }

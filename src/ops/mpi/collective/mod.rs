@@ -127,16 +127,15 @@ impl Communicator {
 
     /// The least of each field, if all ranks agree and none has failed.
     fn vote<T>(&self, ballot: Ballot, own: Result<T>) -> Result<(Ballot, T)> {
-        let objector = if own.is_ok() { 0 } else { i64::from(self.rank()) + 1 };
         let mut vote =
-            Vote::start(&self.progress.borrow().resources.transport, Ballot { objector, ..ballot });
+            Vote::start(&self.progress.borrow().resources.transport, ballot, own.is_ok());
         let (counted, own) = (self.poll_collective(|| vote.poll()), own?);
         let [least, most] = counted?;
         let problem = if least.subject == CLOSING {
             "another rank has closed its communicator".into()
-        } else if most.objector > 0 {
+        } else if let Some(rank) = most.rank_not_ready() {
             let reason = "its part of the collective failed".into();
-            return Err(Error::Remote { rank: most.objector as i32 - 1, reason });
+            return Err(Error::Remote { rank, reason });
         } else if (least.subject, least.argument) != (most.subject, most.argument) {
             "the ranks differ in their collective, or in its root, type or operation".into()
         } else if least.bytes != most.bytes {
