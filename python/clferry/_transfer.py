@@ -102,7 +102,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_in_flight.clear)
 
 
-def _order(end: End) -> list[tuple[int, bool]]:
+def _axis_order(end: End) -> list[tuple[int, bool]]:
     """The axes from the outermost to the innermost, each with whether it runs backwards."""
     axes = [axis for axis, count in enumerate(end.shape) if count > 1]
     return [
@@ -121,8 +121,8 @@ def _stand_in(own: End, other: End) -> Any:
         return None
     if other.image is not None:
         return None if own.is_contiguous() else numpy.empty(own.shape, own.owner.dtype)
-    order = _order(other)
-    if _order(own) == order and 0 not in own.strides:
+    order = _axis_order(other)
+    if _axis_order(own) == order and 0 not in own.strides:
         return None
     strides, step, offset = [0] * len(own.shape), own.item_size, 0
     for axis, is_reversed in reversed(order):

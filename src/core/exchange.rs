@@ -56,7 +56,7 @@ pub const NOTHING_MOVED: Report = Report {
     queued: Duration::ZERO,
 };
 
-pub fn is_running() -> Error {
+pub fn still_running_error() -> Error {
     Error::bad_handle(
         CL_INVALID_OPERATION,
         "the exchange has been started, and has not been waited for",
@@ -79,7 +79,7 @@ impl State {
         process::refuse_if_forked()?;
         match (&self.run, &self.messages) {
             (Run::Ended(_), messages) => messages.as_ref().map_or(Ok(()), |own| own.check_idle()),
-            _ => Err(is_running()),
+            _ => Err(still_running_error()),
         }
     }
 

@@ -97,7 +97,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_readers_or_writers_on_one_queue_share_a_turn() {
+    fn only_readers_or_writers_on_one_queue_share_the_lock() {
         let table = [
             (LockMode::Read, LockMode::Read, true),
             (LockMode::Write(1), LockMode::Write(1), true),
@@ -117,7 +117,7 @@ mod tests {
     }
 
     #[test]
-    fn claims_on_one_root_take_one_place_that_bars_what_any_of_them_would() {
+    fn requests_for_one_allocation_merge_into_one_that_excludes_what_either_would() {
         for (second, merged) in
             [(LockMode::Read, LockMode::Read), (LockMode::Write(1), LockMode::Exclusive)]
         {

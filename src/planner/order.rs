@@ -463,7 +463,7 @@ mod tests {
     }
 
     #[test]
-    fn a_ledger_that_is_never_idle_stays_small() {
+    fn a_tracker_that_is_never_idle_stays_small() {
         let mut order = Order::default();
         order.add([usage(1, 0..1, false)].into_iter(), false);
         for i in 1..10_000 {

@@ -61,7 +61,8 @@ impl Drop for Event {
     }
 }
 
-struct Disguise {
+/// What is reported for a marker in place of its own command type and times.
+struct Replacement {
     command_type: u32,
     /// The marker after which the transfer began.
     start: Event,
@@ -69,7 +70,7 @@ struct Disguise {
     references: usize,
 }
 
-static DISGUISES: LazyLock<Mutex<FxHashMap<usize, Disguise>>> = LazyLock::new(Mutex::default);
+static REPLACEMENTS: LazyLock<Mutex<FxHashMap<usize, Replacement>>> = LazyLock::new(Mutex::default);
 /// Their number, which spares other programs the lock.
 static COUNT: AtomicUsize = AtomicUsize::new(0);
 
@@ -85,30 +86,30 @@ pub fn install(table: &mut cl_icd_dispatch) {
 pub fn hand_out(end: Event, start: Event, command_type: u32) -> Raw {
     let end = std::mem::ManuallyDrop::new(end);
     COUNT.fetch_add(1, Relaxed);
-    lock(&DISGUISES).insert(end.0, Disguise { command_type, start, references: 1 });
+    lock(&REPLACEMENTS).insert(end.0, Replacement { command_type, start, references: 1 });
     end.raw()
 }
 
 /// `use_it` must not call the driver, whose callbacks may come back here.
-fn with_disguise<T>(event: Raw, use_it: impl FnOnce(&mut Disguise) -> T) -> Option<T> {
+fn with_replacement<T>(event: Raw, use_it: impl FnOnce(&mut Replacement) -> T) -> Option<T> {
     (COUNT.load(Relaxed) > 0).then_some(())?;
-    lock(&DISGUISES).get_mut(&(event as usize)).map(use_it)
+    lock(&REPLACEMENTS).get_mut(&(event as usize)).map(use_it)
 }
 
 fn drop_reference(event: Raw) {
-    let was_last = with_disguise(event, |disguise| {
-        disguise.references -= 1;
-        disguise.references == 0
+    let was_last = with_replacement(event, |replacement| {
+        replacement.references -= 1;
+        replacement.references == 0
     });
     if was_last == Some(true) {
         COUNT.fetch_sub(1, Relaxed);
-        let removed = lock(&DISGUISES).remove(&(event as usize));
+        let removed = lock(&REPLACEMENTS).remove(&(event as usize));
         drop(removed);
     }
 }
 
 unsafe extern "C" fn clRetainEvent(event: Raw) -> i32 {
-    with_disguise(event, |disguise| disguise.references += 1);
+    with_replacement(event, |replacement| replacement.references += 1);
     next!(clRetainEvent(event))
 }
 
@@ -126,7 +127,7 @@ unsafe extern "C" fn clGetEventInfo(
 ) -> i32 {
     let code = next!(clGetEventInfo(event, what, room, to, size));
     if (code, what) == (CL_SUCCESS, CL_EVENT_COMMAND_TYPE)
-        && let Some(command_type) = with_disguise(event, |disguise| disguise.command_type)
+        && let Some(command_type) = with_replacement(event, |replacement| replacement.command_type)
     {
         unsafe { store(to.cast(), command_type) };
     }
@@ -146,7 +147,7 @@ unsafe extern "C" fn clGetEventProfilingInfo(
         CL_PROFILING_COMMAND_START => CL_PROFILING_COMMAND_END,
         _ => return code,
     };
-    match with_disguise(event, |disguise| disguise.start.raw()) {
+    match with_replacement(event, |replacement| replacement.start.raw()) {
         Some(start) if code == CL_SUCCESS => {
             next!(clGetEventProfilingInfo(start, of_start, room, to, size))
         }
@@ -167,7 +168,8 @@ unsafe extern "C" fn clSetEventCallback(
         unsafe { notify(event, status, data) };
         drop_reference(event);
     }
-    let keep = |_: &Notify| with_disguise(event, |disguise| disguise.references += 1).is_some();
+    let keep =
+        |_: &Notify| with_replacement(event, |replacement| replacement.references += 1).is_some();
     let Some(function) = notify.filter(keep) else {
         return next!(clSetEventCallback(event, status, notify, data));
     };

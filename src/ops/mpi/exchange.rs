@@ -271,7 +271,7 @@ impl Drop for Remote {
 
 impl Messages for ThreadBound<Remote> {
     fn check_idle(&self) -> Result<()> {
-        self.get()?.running.as_ref().map_or(Ok(()), |_| Err(exchange::is_running()))
+        self.get()?.running.as_ref().map_or(Ok(()), |_| Err(exchange::still_running_error()))
     }
 
     fn forget_plans(&mut self) {

@@ -131,16 +131,16 @@ mod tests {
     thread_local!(static COMPARISONS: Cell<usize> = const { Cell::new(0) });
 
     #[derive(Clone, Copy, Default, PartialEq, Eq)]
-    struct CountGuard(usize);
+    struct Counted(usize);
 
-    impl Ord for CountGuard {
+    impl Ord for Counted {
         fn cmp(&self, other: &Self) -> Ordering {
             COMPARISONS.set(COMPARISONS.get() + 1);
             self.0.cmp(&other.0)
         }
     }
 
-    impl PartialOrd for CountGuard {
+    impl PartialOrd for Counted {
         fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
             Some(self.cmp(other))
         }
@@ -149,12 +149,12 @@ mod tests {
     #[test]
     fn matching_in_reverse_order_is_not_quadratic() {
         let comparisons = |count: usize| {
-            let (mut matcher, rank) = (Matcher::new(), CountGuard(0));
-            let pattern = |tag| (Some(rank), Some(CountGuard(tag)));
+            let (mut matcher, rank) = (Matcher::new(), Counted(0));
+            let pattern = |tag| (Some(rank), Some(Counted(tag)));
             (0..count).for_each(|tag| _ = matcher.add_receive(pattern(tag), tag));
-            (0..count).for_each(|tag| matcher.add_message(rank, CountGuard(count + tag), tag));
+            (0..count).for_each(|tag| matcher.add_message(rank, Counted(count + tag), tag));
             for tag in (0..count).rev() {
-                assert_eq!(matcher.take_receive(rank, CountGuard(tag)), Some(tag));
+                assert_eq!(matcher.take_receive(rank, Counted(tag)), Some(tag));
                 assert_eq!(matcher.take_message(pattern(count + tag)), Some(tag));
             }
             COMPARISONS.take()

@@ -168,7 +168,7 @@ impl Slot {
     }
 
     /// Its first `len` bytes.
-    pub fn start(&self, len: usize) -> Self {
+    pub fn prefix(&self, len: usize) -> Self {
         Self { region: self.region.part(0, len), ..*self }
     }
 

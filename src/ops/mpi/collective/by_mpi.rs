@@ -73,7 +73,7 @@ impl ByMpi {
             let (region, len) = ([&job.src, &job.dst][end], len_at(at));
             let rows = Region::rows(&comm.core, region, at, [len, parts[end]], job.part);
             if is_due {
-                rows.copy_chunk(0, &slot.start(len * parts[end]), end == 1)
+                rows.copy_chunk(0, &slot.prefix(len * parts[end]), end == 1)
             } else {
                 TransferGroup::of([])
             }
