@@ -1,10 +1,13 @@
 //! Counts the calls that are taken and passed on.
 //!
 //! Under `clferry run`, the counters lie in a file that all of the program's processes map, and the
-//! command prints them. Otherwise each process prints its own at exit.
+//! command prints them. Each `clferry run` around that one has a file too. Without the command, each
+//! process prints its own counters at exit.
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::{LazyLock, Mutex, Once};
@@ -17,10 +20,15 @@ use crate::summary::{self, Counters, Reason};
 use crate::transfer::Request;
 use crate::{Raw, lock, objects};
 
-static COUNTERS: LazyLock<&Counters<AtomicU64>> = LazyLock::new(|| shared().unwrap_or_else(own));
+static COUNTERS: LazyLock<Vec<&Counters<AtomicU64>>> = LazyLock::new(|| {
+    let files = env::var_os(summary::FILES).unwrap_or_default();
+    let files = files.as_bytes().split(|&byte| byte == b'\n').map(OsStr::from_bytes);
+    let shared: Vec<_> = files.filter_map(shared).collect();
+    if shared.is_empty() { vec![own()] } else { shared }
+});
 
-fn shared() -> Option<&'static Counters<AtomicU64>> {
-    let file = File::options().read(true).write(true).open(env::var_os(summary::FILE)?).ok()?;
+fn shared(path: &OsStr) -> Option<&'static Counters<AtomicU64>> {
+    let file = File::options().read(true).write(true).open(path).ok()?;
     let mapping =
         MmapRaw::map_raw(&file).ok().filter(|all| all.len() == size_of::<Counters<u64>>())?;
     // SAFETY: the mapping is aligned, has the size of the counters, and is never unmapped. Any bits
@@ -33,7 +41,7 @@ fn own() -> &'static Counters<AtomicU64> {
     extern "C" fn print() {
         // A forked child would repeat its parent's counts.
         if OWNER.load(Relaxed) == process::id() {
-            let _ = writeln!(io::stderr(), "{}", COUNTERS.map(|counter| counter.load(Relaxed)));
+            let _ = writeln!(io::stderr(), "{}", COUNTERS[0].map(|counter| counter.load(Relaxed)));
         }
     }
     if !summary::is_set(summary::QUIET) {
@@ -43,23 +51,31 @@ fn own() -> &'static Counters<AtomicU64> {
     Box::leak(Box::default())
 }
 
-pub fn start() {
-    COUNTERS.processes.fetch_add(1, Relaxed);
+/// Adds to the same counter of each set.
+fn add(counter: impl Fn(&Counters<AtomicU64>) -> &AtomicU64, amount: u64) {
+    for counters in COUNTERS.iter() {
+        counter(counters).fetch_add(amount, Relaxed);
+    }
 }
 
-fn add([calls, total]: &[AtomicU64; 2], bytes: usize) {
-    calls.fetch_add(1, Relaxed);
-    total.fetch_add(bytes as u64, Relaxed);
+fn add_call(pair: impl Fn(&Counters<AtomicU64>) -> &[AtomicU64; 2], bytes: usize) {
+    add(|counters| &pair(counters)[0], 1);
+    add(|counters| &pair(counters)[1], bytes as u64);
+}
+
+pub fn start() {
+    add(|counters| &counters.processes, 1);
 }
 
 pub fn count_taken(bytes: usize, time: Duration) {
-    add(&COUNTERS.taken, bytes);
-    COUNTERS.nanoseconds.fetch_add(time.as_nanos() as u64, Relaxed);
+    add_call(|counters| &counters.taken, bytes);
+    add(|counters| &counters.nanoseconds, time.as_nanos() as u64);
 }
 
 pub fn count_passed(reason: Reason, bytes: usize) {
     // The size of a call that the driver will refuse may be any number.
-    add(&COUNTERS.passed[reason as usize], if reason == Reason::Unusual { 0 } else { bytes });
+    let bytes = if reason == Reason::Unusual { 0 } else { bytes };
+    add_call(|counters| &counters.passed[reason as usize], bytes);
 }
 
 /// Prints the first error, since the summary only counts them.
@@ -88,7 +104,7 @@ pub fn look_for_relay(queue: Raw, request: &Request) {
         reads[0] = [host, bytes, context as usize];
     } else if let Some(read) = reads.iter_mut().find(|read| read[..2] == [host, bytes]) {
         if read[2] != context as usize {
-            add(&COUNTERS.relayed, bytes);
+            add_call(|counters| &counters.relayed, bytes);
         }
         *read = [0; 3];
     }

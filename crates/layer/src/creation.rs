@@ -9,6 +9,7 @@ use opencl_sys::cl_icd::cl_icd_dispatch;
 use opencl_sys::*;
 
 use crate::summary::Reason;
+use crate::threshold::Blocking;
 use crate::transfer::Request;
 use crate::{Raw, counters, engine, lock, objects, reads_and_writes, store, threshold};
 
@@ -44,7 +45,7 @@ unsafe fn create_and_fill(
             .flatten()
             .ok_or(Reason::Unusual)?;
         let whole = Request::linear(null_mut(), 0, size, host, true);
-        let device = whole.worthwhile_on(context, id as Raw)?;
+        let device = whole.worthwhile_on(context, id as Raw, Blocking::Yes)?;
         let mem = create(flags & !CL_MEM_COPY_HOST_PTR, null_mut(), null_mut());
         if mem.is_null() {
             return Err(Reason::Unusual);

@@ -1,18 +1,19 @@
-//! Makes the marker that ends a taken call pass for the event of a read or a write.
+//! Makes a marker of a taken call pass for the event of a read or a write.
 //!
 //! The marker is the driver's own, so its status, callbacks and use in wait lists are right as they
-//! are. Only its command type and its first three profiling times have to be replaced.
+//! are. Only its command type and its profiling times have to be replaced.
 
 use std::ptr::null_mut;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{LazyLock, Mutex};
+use std::time::Duration;
 
 use opencl_sys::cl_icd::cl_icd_dispatch;
 use opencl_sys::*;
 use rustc_hash::FxHashMap;
 
-use crate::{Raw, lock, store};
+use crate::{Raw, engine, lock, store};
 
 type Notify = unsafe extern "C" fn(Raw, i32, Raw);
 
@@ -66,6 +67,8 @@ struct Replacement {
     command_type: u32,
     /// The marker after which the transfer began.
     start: Event,
+    /// How long the transfer took, if the program's event is `start` itself.
+    duration: Option<Duration>,
     /// The program's references, with one for each callback that is still to come.
     references: usize,
 }
@@ -73,6 +76,12 @@ struct Replacement {
 static REPLACEMENTS: LazyLock<Mutex<FxHashMap<usize, Replacement>>> = LazyLock::new(Mutex::default);
 /// Their number, which spares other programs the lock.
 static COUNT: AtomicUsize = AtomicUsize::new(0);
+
+static USES_CALLBACKS: AtomicBool = AtomicBool::new(false);
+
+pub fn program_uses_callbacks() -> bool {
+    USES_CALLBACKS.load(Relaxed)
+}
 
 pub fn install(table: &mut cl_icd_dispatch) {
     table.clRetainEvent = Some(clRetainEvent);
@@ -82,12 +91,23 @@ pub fn install(table: &mut cl_icd_dispatch) {
     table.clSetEventCallback = Some(clSetEventCallback);
 }
 
-/// Gives the program our reference to the marker `end`.
-pub fn hand_out(end: Event, start: Event, command_type: u32) -> Raw {
-    let end = std::mem::ManuallyDrop::new(end);
+/// Gives the program the marker that follows a transfer.
+pub fn hand_out_end(end: Event, start: Event, command_type: u32) -> Raw {
+    hand_out(end, Replacement { command_type, start, duration: None, references: 1 })
+}
+
+/// Gives the program the marker before a transfer that has ended. A new marker would also wait for
+/// whatever other threads have enqueued since.
+pub fn hand_out_start(start: Event, duration: Duration, command_type: u32) -> Raw {
+    let event = start.share();
+    hand_out(event, Replacement { command_type, start, duration: Some(duration), references: 1 })
+}
+
+fn hand_out(event: Event, replacement: Replacement) -> Raw {
+    let event = std::mem::ManuallyDrop::new(event);
     COUNT.fetch_add(1, Relaxed);
-    lock(&REPLACEMENTS).insert(end.0, Replacement { command_type, start, references: 1 });
-    end.raw()
+    lock(&REPLACEMENTS).insert(event.0, replacement);
+    event.raw()
 }
 
 /// `use_it` must not call the driver, whose callbacks may come back here.
@@ -142,17 +162,19 @@ unsafe extern "C" fn clGetEventProfilingInfo(
     size: *mut usize,
 ) -> i32 {
     let code = next!(clGetEventProfilingInfo(event, what, room, to, size));
-    let of_start = match what {
-        CL_PROFILING_COMMAND_QUEUED | CL_PROFILING_COMMAND_SUBMIT => what,
-        CL_PROFILING_COMMAND_START => CL_PROFILING_COMMAND_END,
-        _ => return code,
+    let times =
+        with_replacement(event, |replacement| (replacement.start.raw(), replacement.duration));
+    let Some((start, duration)) = times.filter(|_| code == CL_SUCCESS) else { return code };
+    let (of_start, later) = match (what, duration) {
+        (CL_PROFILING_COMMAND_QUEUED | CL_PROFILING_COMMAND_SUBMIT, _) => (what, Duration::ZERO),
+        (CL_PROFILING_COMMAND_START, _) => (CL_PROFILING_COMMAND_END, Duration::ZERO),
+        (_, Some(duration)) => (CL_PROFILING_COMMAND_END, duration),
+        (_, None) => return code,
     };
-    match with_replacement(event, |replacement| replacement.start.raw()) {
-        Some(start) if code == CL_SUCCESS => {
-            next!(clGetEventProfilingInfo(start, of_start, room, to, size))
-        }
-        _ => code,
+    if let Some(time) = info!(clGetEventProfilingInfo(start, of_start) -> u64) {
+        unsafe { store(to.cast(), time + later.as_nanos() as u64) };
     }
+    code
 }
 
 /// A callback may ask about its event after the program has released it.
@@ -168,6 +190,7 @@ unsafe extern "C" fn clSetEventCallback(
         unsafe { notify(event, status, data) };
         drop_reference(event);
     }
+    USES_CALLBACKS.fetch_or(!engine::is_own_call(), Relaxed);
     let keep =
         |_: &Notify| with_replacement(event, |replacement| replacement.references += 1).is_some();
     let Some(function) = notify.filter(keep) else {

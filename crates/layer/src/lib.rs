@@ -25,6 +25,7 @@ macro_rules! info {
     }};
 }
 
+mod background;
 mod command;
 mod counters;
 mod creation;
@@ -37,6 +38,7 @@ mod reads_and_writes;
 #[path = "../../../src/bin/clferry/run/summary.rs"]
 mod summary;
 mod threshold;
+mod traffic;
 mod transfer;
 
 use std::ffi::c_void;
@@ -57,6 +59,33 @@ static TABLES: OnceLock<[cl_icd_dispatch; 2]> = OnceLock::new();
 
 fn next_table() -> &'static cl_icd_dispatch {
     &TABLES.get().expect("the loader initialises a layer before it calls it")[0]
+}
+
+fn our_table() -> cl_icd_dispatch {
+    // SAFETY: a table holds only optional function pointers.
+    let mut table: cl_icd_dispatch = unsafe { std::mem::zeroed() };
+    creation::install(&mut table);
+    events::install(&mut table);
+    objects::install(&mut table);
+    pinned::install(&mut table);
+    reads_and_writes::install(&mut table);
+    traffic::install(&mut table);
+    table
+}
+
+/// Keeps the library that holds this function loaded for good. A program may close its loader and open
+/// it again, while our tables, threads and exit handlers stay.
+fn keep_loaded(function: usize) {
+    // SAFETY: `dladdr` takes any address, and `RTLD_NOLOAD` loads nothing new.
+    unsafe {
+        let mut found: libc::Dl_info = std::mem::zeroed();
+        if libc::dladdr(function as Raw, &raw mut found) != 0 {
+            libc::dlopen(
+                found.dli_fname,
+                libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE,
+            );
+        }
+    }
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -103,17 +132,14 @@ pub unsafe extern "C" fn clInitLayer(
     ours: *mut *const cl_icd_dispatch,
 ) -> i32 {
     let entries = TABLE_ENTRIES.min(entries as usize);
+    let next = unsafe { std::slice::from_raw_parts(next, entries) };
     let tables = TABLES.get_or_init(|| {
+        next.iter().copied().chain([our_table as *const () as usize]).for_each(keep_loaded);
         // SAFETY: a table holds only optional function pointers.
-        let [mut theirs, mut own]: [cl_icd_dispatch; 2] = unsafe { std::mem::zeroed() };
-        unsafe { (&raw mut theirs).cast::<usize>().copy_from(next, entries) };
-        creation::install(&mut own);
-        events::install(&mut own);
-        objects::install(&mut own);
-        pinned::install(&mut own);
-        reads_and_writes::install(&mut own);
+        let mut theirs: cl_icd_dispatch = unsafe { std::mem::zeroed() };
+        unsafe { (&raw mut theirs).cast::<usize>().copy_from(next.as_ptr(), entries) };
         counters::start();
-        [theirs, own]
+        [theirs, our_table()]
     });
     unsafe {
         store(our_entries, entries as u32);

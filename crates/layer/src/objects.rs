@@ -9,6 +9,7 @@ use std::sync::{LazyLock, Mutex};
 use opencl_sys::cl_icd::cl_icd_dispatch;
 use rustc_hash::FxHashMap;
 
+use crate::traffic::Traffic;
 use crate::{Raw, engine, lock};
 
 type Notify = Option<unsafe extern "C" fn(*const c_char, *const c_void, usize, Raw)>;
@@ -24,6 +25,7 @@ struct Queue {
     references: usize,
     context: usize,
     device: usize,
+    traffic: Traffic,
 }
 
 static OBJECTS: LazyLock<Mutex<Objects>> = LazyLock::new(Mutex::default);
@@ -43,6 +45,38 @@ pub fn install(table: &mut cl_icd_dispatch) {
 pub fn owners_of(queue: Raw) -> Option<(Raw, Raw)> {
     let objects = lock(&OBJECTS);
     objects.queues.get(&(queue as usize)).map(|queue| (queue.context as Raw, queue.device as Raw))
+}
+
+/// It is `None` for a queue that the program does not hold. `use_it` must not call the driver.
+pub fn with_traffic<T>(queue: Raw, use_it: impl FnOnce(&mut Traffic) -> T) -> Option<T> {
+    lock(&OBJECTS).queues.get_mut(&(queue as usize)).map(|queue| use_it(&mut queue.traffic))
+}
+
+/// The same, for all queues.
+pub fn map_traffic<T>(use_it: impl Fn(&Traffic) -> T) -> Vec<T> {
+    lock(&OBJECTS).queues.values().map(|queue| use_it(&queue.traffic)).collect()
+}
+
+/// Counts as one of the program's references to a context, for work that outlasts a call.
+pub struct ContextReference(usize);
+
+impl ContextReference {
+    pub fn new(context: Raw) -> Self {
+        next!(clRetainContext(context));
+        *lock(&OBJECTS).contexts.entry(context as usize).or_default() += 1;
+        Self(context as usize)
+    }
+
+    pub fn raw(&self) -> Raw {
+        self.0 as Raw
+    }
+}
+
+impl Drop for ContextReference {
+    fn drop(&mut self) {
+        drop_context_reference(self.0);
+        next!(clReleaseContext(self.raw()));
+    }
 }
 
 pub fn holds_context(context: Raw) -> bool {
@@ -72,7 +106,8 @@ fn drop_context_reference(context: usize) {
 fn add_queue(queue: Raw, context: Raw, device: Raw) -> Raw {
     if !queue.is_null() && !engine::is_own_call() {
         let context = add_context_reference(context) as usize;
-        let entry = Queue { references: 1, context, device: device as usize };
+        let entry =
+            Queue { references: 1, context, device: device as usize, traffic: Traffic::default() };
         lock(&OBJECTS).queues.insert(queue as usize, entry);
     }
     queue

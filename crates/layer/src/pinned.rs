@@ -1,10 +1,14 @@
-//! Knows which host memory a driver has mapped or allocated, and so reaches at full speed already.
+//! Knows which memory a driver has mapped or allocated. The driver reaches that at full speed already,
+//! and the CPU may not be able to reach it at all.
 
 use std::collections::BTreeMap;
+use std::ptr::null_mut;
 use std::sync::Mutex;
 
 use opencl_sys::cl_icd::cl_icd_dispatch;
+use opencl_sys::*;
 
+use crate::traffic::Call;
 use crate::{Raw, engine, lock};
 
 /// For each start, the length of each mapping or SVM allocation there.
@@ -17,7 +21,26 @@ pub fn install(table: &mut cl_icd_dispatch) {
     table.clSVMFree = Some(clSVMFree);
 }
 
-pub fn contains(address: usize) -> bool {
+pub fn contains(context: Raw, device: Raw, address: usize) -> bool {
+    is_mapped_or_svm(address) || is_intel_usm(context, device, address)
+}
+
+/// Intel's reads and writes take its unified shared memory for a host pointer, a device's own included.
+fn is_intel_usm(context: Raw, device: Raw, address: usize) -> bool {
+    type GetInfo = unsafe extern "C" fn(Raw, usize, u32, usize, *mut u32, *mut usize) -> i32;
+    let platform = info!(clGetDeviceInfo(device, CL_DEVICE_PLATFORM) -> usize).unwrap_or(0);
+    let name = c"clGetMemAllocInfoINTEL".as_ptr();
+    let function = next!(clGetExtensionFunctionAddressForPlatform(platform as Raw, name));
+    // SAFETY: the extension gives the function this type, and null becomes `None`.
+    let Some(get_info) = (unsafe { std::mem::transmute::<Raw, Option<GetInfo>>(function) }) else {
+        return false;
+    };
+    let (mut kind, size) = (CL_MEM_TYPE_UNKNOWN_INTEL, size_of::<u32>());
+    unsafe { get_info(context, address, CL_MEM_ALLOC_TYPE_INTEL, size, &raw mut kind, null_mut()) };
+    kind != CL_MEM_TYPE_UNKNOWN_INTEL
+}
+
+fn is_mapped_or_svm(address: usize) -> bool {
     let ranges = lock(&RANGES);
     let nearest = ranges.range(..=address).next_back();
     nearest.is_some_and(|(start, lengths)| lengths.iter().any(|&len| address - start < len))
@@ -54,6 +77,7 @@ unsafe extern "C" fn clEnqueueMapBuffer(
     event: *mut Raw,
     code: *mut i32,
 ) -> Raw {
+    let _call = Call::enter(queue);
     let start = next!(clEnqueueMapBuffer(
         queue, buffer, blocking, flags, offset, size, count, wait_list, event, code
     ));
@@ -68,6 +92,7 @@ unsafe extern "C" fn clEnqueueUnmapMemObject(
     wait_list: *const Raw,
     event: *mut Raw,
 ) -> i32 {
+    let _call = Call::enter(queue);
     remove(start);
     next!(clEnqueueUnmapMemObject(queue, mem, start, count, wait_list, event))
 }

@@ -39,32 +39,22 @@ impl HostPointer for Source {
     }
 }
 
-/// Calls the read or the write of a pair, with the arguments that are particular to it.
-macro_rules! by_driver {
-    ($read:ident | $write:ident, $mem:expr, $host:expr, $($arg:expr),*) => {{
-        let (mem, host) = ($mem as usize, $host as usize);
-        move |Command { queue, blocking, wait_count, wait_list, event }| match P::IS_WRITE {
-            false => next!($read(queue, mem as Raw, blocking, $($arg,)* host as Raw, wait_count, wait_list, event)),
-            true => next!($write(queue, mem as Raw, blocking, $($arg,)* host as Raw, wait_count, wait_list, event)),
+/// A closure that calls the read or the write of a pair.
+macro_rules! pass_on {
+    ($read:ident | $write:ident, $($arg:expr),*) => {
+        || match P::IS_WRITE {
+            false => next!($read($($arg),*)),
+            true => next!($write($($arg),*)),
         }
-    }};
+    };
 }
 
-/// A copy of an origin or a region, since the driver may be given the call after it has returned.
-#[derive(Clone, Copy)]
-struct Triple(Option<[usize; 3]>);
-
-impl Triple {
-    unsafe fn at(start: *const usize) -> Self {
-        Self(unsafe { start.cast::<[usize; 3]>().as_ref() }.copied())
-    }
-
-    fn as_ptr(&self) -> *const usize {
-        self.0.as_ref().map_or(std::ptr::null(), |values| values.as_ptr())
-    }
+/// The first three words of an origin or a region. Only the driver may read further.
+unsafe fn triple(start: *const usize) -> Option<[usize; 3]> {
+    unsafe { start.cast::<[usize; 3]>().as_ref() }.copied()
 }
 
-unsafe extern "C" fn buffer<P: HostPointer + 'static>(
+unsafe extern "C" fn buffer<P: HostPointer>(
     queue: Raw,
     mem: Raw,
     blocking: u32,
@@ -76,14 +66,17 @@ unsafe extern "C" fn buffer<P: HostPointer + 'static>(
     event: *mut Raw,
 ) -> i32 {
     let host = host.raw();
-    Command { queue, blocking, wait_count, wait_list, event }.run(
-        if P::IS_WRITE { CL_COMMAND_WRITE_BUFFER } else { CL_COMMAND_READ_BUFFER },
+    let command_type = if P::IS_WRITE { CL_COMMAND_WRITE_BUFFER } else { CL_COMMAND_READ_BUFFER };
+    Command { command_type, queue, blocking, wait_count, wait_list, event }.run(
         Some(Request::linear(mem, offset, size, host, P::IS_WRITE)),
-        by_driver!(clEnqueueReadBuffer | clEnqueueWriteBuffer, mem, host, offset, size),
+        pass_on! {
+            clEnqueueReadBuffer | clEnqueueWriteBuffer,
+            queue, mem, blocking, offset, size, host, wait_count, wait_list, event
+        },
     )
 }
 
-unsafe extern "C" fn rect<P: HostPointer + 'static>(
+unsafe extern "C" fn rect<P: HostPointer>(
     queue: Raw,
     mem: Raw,
     blocking: u32,
@@ -99,40 +92,30 @@ unsafe extern "C" fn rect<P: HostPointer + 'static>(
     wait_list: *const Raw,
     event: *mut Raw,
 ) -> i32 {
-    let [origin, host_origin, region] =
-        [origin, host_origin, region].map(|at| unsafe { Triple::at(at) });
     let host = host.raw();
     let describe = || {
+        let [origin, host_origin, region] =
+            [origin, host_origin, region].map(|start| unsafe { triple(start) });
         Some(Request {
-            region: region.0?,
-            in_mem: Layout { origin: origin.0?, row_pitch, slice_pitch },
-            in_host: Layout {
-                origin: host_origin.0?,
-                row_pitch: host_row,
-                slice_pitch: host_slice,
-            },
+            region: region?,
+            in_mem: Layout { origin: origin?, row_pitch, slice_pitch },
+            in_host: Layout { origin: host_origin?, row_pitch: host_row, slice_pitch: host_slice },
             ..Request::linear(mem, 0, 0, host, P::IS_WRITE)
         })
     };
-    Command { queue, blocking, wait_count, wait_list, event }.run(
-        if P::IS_WRITE { CL_COMMAND_WRITE_BUFFER_RECT } else { CL_COMMAND_READ_BUFFER_RECT },
+    let command_type =
+        if P::IS_WRITE { CL_COMMAND_WRITE_BUFFER_RECT } else { CL_COMMAND_READ_BUFFER_RECT };
+    Command { command_type, queue, blocking, wait_count, wait_list, event }.run(
         describe(),
-        by_driver!(
+        pass_on! {
             clEnqueueReadBufferRect | clEnqueueWriteBufferRect,
-            mem,
-            host,
-            origin.as_ptr(),
-            host_origin.as_ptr(),
-            region.as_ptr(),
-            row_pitch,
-            slice_pitch,
-            host_row,
-            host_slice
-        ),
+            queue, mem, blocking, origin, host_origin, region, row_pitch, slice_pitch, host_row,
+            host_slice, host, wait_count, wait_list, event
+        },
     )
 }
 
-unsafe extern "C" fn image<P: HostPointer + 'static>(
+unsafe extern "C" fn image<P: HostPointer>(
     queue: Raw,
     mem: Raw,
     blocking: u32,
@@ -145,28 +128,24 @@ unsafe extern "C" fn image<P: HostPointer + 'static>(
     wait_list: *const Raw,
     event: *mut Raw,
 ) -> i32 {
-    let ([origin, region], host) =
-        ([origin, region].map(|at| unsafe { Triple::at(at) }), host.raw());
-    let pitches = [row_pitch, slice_pitch];
-    Command { queue, blocking, wait_count, wait_list, event }.run(
-        if P::IS_WRITE { CL_COMMAND_WRITE_IMAGE } else { CL_COMMAND_READ_IMAGE },
-        origin
-            .0
-            .zip(region.0)
-            .and_then(|(origin, region)| pixels(mem, origin, region, pitches, host, P::IS_WRITE)),
-        by_driver!(
+    let host = host.raw();
+    let describe = || {
+        let [origin, region] = [origin, region].map(|start| unsafe { triple(start) });
+        pixels(mem, origin?, region?, [row_pitch, slice_pitch], host, P::IS_WRITE)
+    };
+    let command_type = if P::IS_WRITE { CL_COMMAND_WRITE_IMAGE } else { CL_COMMAND_READ_IMAGE };
+    Command { command_type, queue, blocking, wait_count, wait_list, event }.run(
+        describe(),
+        pass_on! {
             clEnqueueReadImage | clEnqueueWriteImage,
-            mem,
-            host,
-            origin.as_ptr(),
-            region.as_ptr(),
-            row_pitch,
-            slice_pitch
-        ),
+            queue, mem, blocking, origin, region, row_pitch, slice_pitch, host, wait_count,
+            wait_list, event
+        },
     )
 }
 
-/// Describes the read or write of an image, unless drivers differ on what its pitches mean.
+/// Describes the read or write of an image, unless drivers differ on what its pitches mean, or its
+/// origin names a mipmap level too.
 pub fn pixels(
     mem: Raw,
     origin: [usize; 3],
@@ -183,7 +162,8 @@ pub fn pixels(
         CL_MEM_OBJECT_IMAGE1D_ARRAY => row_pitch == 0 && slice_pitch == 0,
         _ => false,
     };
-    pitches_are_plain.then_some(())?;
+    let levels = info!(clGetImageInfo(mem, CL_IMAGE_NUM_MIP_LEVELS) -> u32).unwrap_or(0);
+    (pitches_are_plain && levels <= 1).then_some(())?;
     let pixel_size = info!(clGetImageInfo(mem, CL_IMAGE_ELEMENT_SIZE) -> usize)?;
     row_pitch.is_multiple_of(pixel_size).then_some(Request {
         region: [region[0].checked_mul(pixel_size)?, region[1], region[2]],

@@ -5,12 +5,13 @@ use std::ptr::{null, null_mut};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{LazyLock, Mutex};
-use std::thread;
 use std::time::{Duration, Instant};
 
 use clferry::Device;
 use opencl_sys::{CL_DEVICE_TYPE, CL_DEVICE_TYPE_CPU, CL_SUCCESS, CL_TRUE};
 
+use crate::background::{self, Permit};
+use crate::objects::ContextReference;
 use crate::summary::{self, Reason};
 use crate::{Raw, engine, lock};
 
@@ -31,6 +32,17 @@ const MARGIN: f64 = 1.3;
 
 static ALWAYS: LazyLock<bool> = LazyLock::new(|| summary::is_set(summary::ALWAYS));
 
+/// The least size that gains, for each device and whether the call writes. It is `None` while that is
+/// being measured.
+static LEAST: Mutex<BTreeMap<(usize, bool), Option<usize>>> = Mutex::new(BTreeMap::new());
+
+/// Whether the program's call may take its time.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Blocking {
+    Yes,
+    No,
+}
+
 pub fn is_too_short(bytes: usize) -> bool {
     bytes < SIZES[0] && !*ALWAYS
 }
@@ -46,15 +58,12 @@ pub fn device_if_quicker(
     device: Raw,
     bytes: usize,
     is_write: bool,
+    blocking: Blocking,
 ) -> Result<Device, Reason> {
     static SEEN: AtomicUsize = AtomicUsize::new(0);
-    /// The least size that gains, for each device and direction.
-    static LEAST: Mutex<BTreeMap<(usize, bool), usize>> = Mutex::new(BTreeMap::new());
 
-    // SAFETY: the program holds the context, and has made a queue or a buffer for the device there.
-    let adopt = || unsafe { engine::get()?.adopt_device(context, device) }.or(Err(Reason::Failed));
     if *ALWAYS {
-        return adopt();
+        return adopt(context, device);
     }
     let kind = info!(clGetDeviceInfo(device, CL_DEVICE_TYPE) -> u64);
     if kind.is_none_or(|kind| kind & CL_DEVICE_TYPE_CPU != 0) {
@@ -68,15 +77,38 @@ pub fn device_if_quicker(
     }
     let key = (device as usize, is_write);
     let known = lock(&LEAST).get(&key).copied();
-    let least = match known {
-        Some(least) => least,
-        None => {
-            // No lock is held meanwhile, so threads that come at once each measure.
-            let least = measure(&adopt()?, is_write).unwrap_or(usize::MAX);
-            *lock(&LEAST).entry(key).or_insert(least)
+    let least = match (known, blocking) {
+        (Some(Some(least)), _) => least,
+        // No lock is held meanwhile, so threads that come at once each measure.
+        (_, Blocking::Yes) => measure_and_remember(context, key),
+        (Some(None), Blocking::No) => return Err(Reason::NotStarted),
+        (None, Blocking::No) => {
+            measure_in_background(context, key);
+            return Err(Reason::NotStarted);
         }
     };
-    if bytes < least { Err(Reason::DriverAsQuick) } else { adopt() }
+    if bytes < least { Err(Reason::DriverAsQuick) } else { adopt(context, device) }
+}
+
+fn adopt(context: Raw, device: Raw) -> Result<Device, Reason> {
+    // SAFETY: the program holds the context, and has made a queue or a buffer for the device there.
+    unsafe { engine::get()?.adopt_device(context, device) }.or(Err(Reason::Failed))
+}
+
+fn measure_in_background(context: Raw, key: (usize, bool)) {
+    let Some(permit) = Permit::new() else { return };
+    lock(&LEAST).entry(key).or_insert(None);
+    let context = ContextReference::new(context);
+    if permit.spawn(move || _ = measure_and_remember(context.raw(), key)).is_err() {
+        lock(&LEAST).remove(&key);
+    }
+}
+
+/// A device that cannot be adopted gets 0, so that its calls go on to report the failure.
+fn measure_and_remember(context: Raw, key @ (device, is_write): (usize, bool)) -> usize {
+    let device = adopt(context, device as Raw);
+    let least = device.map_or(0, |device| measure(&device, is_write).unwrap_or(usize::MAX));
+    *lock(&LEAST).entry(key).or_default().get_or_insert(least)
 }
 
 /// The least of `SIZES` at which clferry wins, in a queue and a buffer of our own.
@@ -129,7 +161,7 @@ fn measure(device: &Device, is_write: bool) -> Option<usize> {
 /// which the engine's threads fall asleep.
 fn best_time(mut run: impl FnMut() -> bool) -> Option<Duration> {
     (0..3).try_fold(Duration::MAX, |best, _| {
-        thread::sleep(Duration::from_millis(1));
+        background::sleep(Duration::from_millis(1));
         let began = Instant::now();
         run().then(|| best.min(began.elapsed()))
     })

@@ -1,6 +1,7 @@
 //! One read or write as the program has described it: whether clferry can make it, and making it.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr::{null, null_mut};
 use std::slice;
 use std::time::Instant;
 
@@ -8,7 +9,8 @@ use clferry::{Buffer, Device, Grid, Image};
 use opencl_sys::*;
 
 use crate::summary::Reason;
-use crate::{Raw, counters, pinned, threshold};
+use crate::threshold::{self, Blocking};
+use crate::{Raw, counters, pinned};
 
 /// Where a box of bytes lies, as in `clEnqueueReadBufferRect`. A pitch of 0 means tight.
 #[derive(Clone, Copy, Default)]
@@ -84,14 +86,19 @@ impl Request {
     }
 
     /// The device as the engine has it, if the request is one that clferry would make quicker.
-    pub fn worthwhile_on(&self, context: Raw, device: Raw) -> Result<Device, Reason> {
+    pub fn worthwhile_on(
+        &self,
+        context: Raw,
+        device: Raw,
+        blocking: Blocking,
+    ) -> Result<Device, Reason> {
         if self.host == 0 || self.bytes() == 0 {
             return Err(Reason::Unusual);
         }
-        if pinned::contains(self.host) {
+        if pinned::contains(context, device, self.host) {
             return Err(Reason::Pinned);
         }
-        threshold::device_if_quicker(context, device, self.bytes(), self.is_write)
+        threshold::device_if_quicker(context, device, self.bytes(), self.is_write, blocking)
     }
 
     /// Refuses the request if the driver has to, because the buffer is closed to the host that way,
@@ -161,6 +168,59 @@ impl Transfer {
             Err(_) => {}
         }
         Err(Reason::Failed)
+    }
+
+    /// Returns the code for the program. The program's queue is held, so the driver gets another.
+    pub fn run_or_leave_to_driver(&self, device: &Device) -> i32 {
+        let Err(reason) = self.run() else { return CL_SUCCESS };
+        counters::count_passed(reason, self.request.bytes());
+        let (mut code, context, id) = (0, device.raw_context(), device.raw_device());
+        let queue = next!(clCreateCommandQueue(context, id, 0, &raw mut code));
+        if code == CL_SUCCESS {
+            code = self.move_bytes_by_driver(queue).min(next!(clFinish(queue)));
+            next!(clReleaseCommandQueue(queue));
+        }
+        code
+    }
+
+    /// The program's own arguments may be gone by now, so the call is made anew from the request.
+    fn move_bytes_by_driver(&self, queue: Raw) -> i32 {
+        let Request { mem, host, is_write, region, in_mem, in_host, .. } = self.request;
+        macro_rules! call {
+            ($read:ident | $write:ident, $($arg:expr),*) => {
+                match is_write {
+                    false => next!($read(queue, mem as Raw, CL_TRUE, $($arg as _,)* 0, null(), null_mut())),
+                    true => next!($write(queue, mem as Raw, CL_TRUE, $($arg as _,)* 0, null(), null_mut())),
+                }
+            };
+        }
+        match &self.end {
+            DeviceEnd::Bytes(_) => {
+                let len = region[0];
+                let end = in_mem.locate(region).expect("it was located when it was adopted").1;
+                let start = host + self.host_len - len;
+                call!(clEnqueueReadBuffer | clEnqueueWriteBuffer, end - len, len, start)
+            }
+            DeviceEnd::Rows(..) => call!(
+                clEnqueueReadBufferRect | clEnqueueWriteBufferRect,
+                in_mem.origin.as_ptr(),
+                in_host.origin.as_ptr(),
+                region.as_ptr(),
+                in_mem.row_pitch,
+                in_mem.slice_pitch,
+                in_host.row_pitch,
+                in_host.slice_pitch,
+                host
+            ),
+            DeviceEnd::Pixels(_, pixels) => call!(
+                clEnqueueReadImage | clEnqueueWriteImage,
+                in_mem.origin.as_ptr(),
+                pixels.as_ptr(),
+                in_host.row_pitch,
+                in_host.slice_pitch,
+                host
+            ),
+        }
     }
 
     fn move_bytes(&self) -> clferry::Result<clferry::Report> {

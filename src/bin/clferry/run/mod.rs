@@ -4,7 +4,7 @@ mod child;
 mod loader;
 mod summary;
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::path::PathBuf;
 use std::process::{Command, ExitCode};
@@ -42,12 +42,15 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         file.map(drop).with_context(|| format!("cannot write the report {}", path.display()))
     };
     options.report.as_ref().map(open).transpose()?;
-    let folder = tempfile::Builder::new().prefix("clferry-run-").tempdir()?;
+    let mut folder = tempfile::Builder::new().prefix("clferry-run-").tempdir()?;
     let counters_file = folder.path().join("counters");
     fs::write(&counters_file, [0; size_of::<Counters<u64>>()])?;
 
     let mut command = Command::new(&options.command[0]);
-    command.args(&options.command[1..]).env(summary::FILE, &counters_file);
+    // Any `clferry run` around this one goes on counting in its own file.
+    let files: Vec<_> =
+        env::var_os(summary::FILES).into_iter().chain([counters_file.clone().into()]).collect();
+    command.args(&options.command[1..]).env(summary::FILES, files.join(OsStr::new("\n")));
     let others = env::var_os("OPENCL_LAYERS").unwrap_or_default();
     let others =
         env::split_paths(&others).filter(|path| path.file_name().is_some_and(|name| name != LAYER));
@@ -73,6 +76,8 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         }
     };
     let bytes = fs::read(&counters_file)?;
+    // A process that outlives the program may still need the loader and the drivers named there.
+    folder.disable_cleanup(child::has_left_processes());
     drop(folder);
     let mut values = bytes.as_chunks().0.iter().copied().map(u64::from_ne_bytes);
     let counters = Counters::<u64>::default().map(|_| values.next().unwrap_or(0));

@@ -8,8 +8,8 @@ use std::{env, fmt};
 pub const ALWAYS: &str = "CLFERRY_ALWAYS";
 /// The variable that keeps it from printing.
 pub const QUIET: &str = "CLFERRY_QUIET";
-/// The variable by which the command names the file of counters. It is not for users.
-pub const FILE: &str = "CLFERRY_RUN_COUNTERS";
+/// The variable that names the files of counters, one on each line. It is not for users.
+pub const FILES: &str = "CLFERRY_RUN_COUNTERS";
 
 /// Reads a switch as `CLFERRY_PEER` is read.
 pub fn is_set(variable: &str) -> bool {
@@ -26,18 +26,23 @@ pub enum Reason {
     NotStarted,
     DriverAsQuick,
     NotBlocking,
+    SharedQueue,
     Unusual,
     Failed,
 }
 
 /// The name in JSON and the words for each `Reason`, in its order.
-pub const REASONS: [(&str, &str); 8] = [
+pub const REASONS: [(&str, &str); 9] = [
     ("short", "they were under 2 MiB"),
-    ("pinned", "their host memory was already pinned or mapped"),
+    ("pinned", "their host memory was already pinned, mapped or the driver's own"),
     ("host-memory", "the device is a CPU, or the buffer lies in host memory"),
-    ("not-started", "the program had not yet moved 64 MiB in long calls"),
+    (
+        "not-started",
+        "the program had not yet moved 64 MiB in long calls, or the driver was being timed",
+    ),
     ("driver-as-quick", "the driver measured as quick at that size"),
     ("non-blocking", "they did not block, and a barrier would not have paid or been safe"),
+    ("shared-queue", "another thread was using their queue, or could have been"),
     ("arguments", "their arguments were wrong or unusual"),
     ("failure", "clferry failed"),
 ];

@@ -1,0 +1,207 @@
+//! Watches the calls that enter each of the program's queues, from whichever thread.
+//!
+//! A taken call is made of several steps, and no other command may come between them. No lock is held
+//! for that, since a call may wait for a user event that another thread sets only after an enqueue of
+//! its own. A call checks instead that it was alone in its queue, and goes to the driver if not.
+
+use std::ffi::{CStr, c_char};
+use std::ptr::null_mut;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, OnceLock};
+
+use opencl_sys::cl_icd::cl_icd_dispatch;
+use opencl_sys::{CL_COMPLETE, CL_SUCCESS};
+
+use crate::events::Event;
+use crate::{Raw, engine, objects};
+
+/// Set once the program holds an extension's enqueue function, whose calls no layer sees.
+static HAS_UNSEEN_CALLS: AtomicBool = AtomicBool::new(false);
+
+/// The enqueue calls of one queue.
+#[derive(Default)]
+pub struct Traffic {
+    /// How many have begun.
+    entered: u64,
+    /// How many of those have not returned.
+    inside: usize,
+    /// Set while a blocking call moves its bytes.
+    gate: Option<Arc<Gate>>,
+}
+
+/// Keeps other threads' commands behind a blocking call.
+struct Gate {
+    /// The user event for their barriers, if the driver allows those.
+    event: Option<Event>,
+    opened: OnceLock<()>,
+}
+
+impl Gate {
+    /// The barrier is enqueued only here, so a program with one thread never pays for it.
+    fn stay_behind(&self, queue: Raw) {
+        let enqueue_barrier = |event: &Event| {
+            next!(clEnqueueBarrierWithWaitList(queue, 1, &event.raw(), null_mut())) == CL_SUCCESS
+        };
+        if !self.event.as_ref().is_some_and(enqueue_barrier) {
+            self.opened.wait();
+        }
+    }
+}
+
+/// One of the program's enqueue calls, from its start until it returns.
+pub struct Call {
+    queue: Raw,
+}
+
+impl Call {
+    pub fn enter(queue: Raw) -> Self {
+        let gate = objects::with_traffic(queue, |traffic| {
+            traffic.entered += 1;
+            traffic.inside += 1;
+            traffic.gate.clone()
+        });
+        if let Some(gate) = gate.flatten() {
+            gate.stay_behind(queue);
+        }
+        Self { queue }
+    }
+
+    /// It is `None` if another call is inside the queue, or could be without our knowing.
+    pub fn alone(&self) -> Option<Alone> {
+        let entered = objects::with_traffic(self.queue, |traffic| {
+            (traffic.inside == 1).then_some(traffic.entered)
+        });
+        Some(Alone { queue: self.queue, entered: entered?? }).filter(Alone::still_holds)
+    }
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        objects::with_traffic(self.queue, |traffic| {
+            traffic.inside = traffic.inside.saturating_sub(1);
+        });
+    }
+}
+
+/// A moment at which a call was the only one in its queue.
+pub struct Alone {
+    queue: Raw,
+    entered: u64,
+}
+
+impl Alone {
+    /// Whether no other call has entered since.
+    pub fn still_holds(&self) -> bool {
+        objects::with_traffic(self.queue, |traffic| self.is_latest(traffic)) == Some(true)
+    }
+
+    /// Keeps all later commands back until the hold is dropped, unless a call has entered already. With
+    /// a user event they wait in the queue, and without one their threads wait.
+    pub fn hold(&self, event: Option<Event>) -> Option<Hold> {
+        let hold =
+            Hold { queue: self.queue, gate: Arc::new(Gate { event, opened: OnceLock::new() }) };
+        let close = |traffic: &mut Traffic| {
+            self.is_latest(traffic).then(|| traffic.gate = Some(hold.gate.clone()))
+        };
+        objects::with_traffic(self.queue, close)??;
+        Some(hold)
+    }
+
+    fn is_latest(&self, traffic: &Traffic) -> bool {
+        traffic.entered == self.entered && !HAS_UNSEEN_CALLS.load(SeqCst)
+    }
+}
+
+/// See [`Alone::hold`].
+pub struct Hold {
+    queue: Raw,
+    gate: Arc<Gate>,
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        // No other call can have set a gate, since ours is still inside the queue.
+        objects::with_traffic(self.queue, |traffic| traffic.gate = None);
+        self.gate.opened.get_or_init(|| ());
+        if let Some(event) = &self.gate.event {
+            event.set_status(CL_COMPLETE);
+        }
+    }
+}
+
+/// Installs functions that only count as a [`Call`]. Each is listed with a letter for every parameter
+/// after the queue, and the table supplies the types.
+macro_rules! watch {
+    ($table:ident; $($name:ident($($arg:ident)*))*) => {$({
+        unsafe extern "C" fn watched<$($arg,)* R>(queue: Raw, $($arg: $arg),*) -> R {
+            let _call = Call::enter(queue);
+            let entry = crate::next_table().$name.expect("a loader fills the whole table");
+            // SAFETY: this function is stored in the same entry of our table, so it has that type.
+            let next: unsafe extern "C" fn(Raw, $($arg),*) -> R =
+                unsafe { std::mem::transmute_copy(&entry) };
+            unsafe { next(queue, $($arg),*) }
+        }
+        $table.$name = Some(watched);
+    })*};
+}
+
+/// The reads, writes, maps and unmaps enter their queues in the files that are about them.
+pub fn install(table: &mut cl_icd_dispatch) {
+    watch! { table;
+        clEnqueueAcquireEGLObjectsKHR(A B C D E)
+        clEnqueueAcquireGLObjects(A B C D E)
+        clEnqueueBarrier()
+        clEnqueueBarrierWithWaitList(A B C)
+        clEnqueueCopyBuffer(A B C D E F G H)
+        clEnqueueCopyBufferRect(A B C D E F G H I J K L)
+        clEnqueueCopyBufferToImage(A B C D E F G H)
+        clEnqueueCopyImage(A B C D E F G H)
+        clEnqueueCopyImageToBuffer(A B C D E F G H)
+        clEnqueueFillBuffer(A B C D E F G H)
+        clEnqueueFillImage(A B C D E F G)
+        clEnqueueMapImage(A B C D E F G H I J K)
+        clEnqueueMarker(A)
+        clEnqueueMarkerWithWaitList(A B C)
+        clEnqueueMigrateMemObjects(A B C D E F)
+        clEnqueueNDRangeKernel(A B C D E F G H)
+        clEnqueueNativeKernel(A B C D E F G H I)
+        clEnqueueReleaseEGLObjectsKHR(A B C D E)
+        clEnqueueReleaseGLObjects(A B C D E)
+        clEnqueueSVMFree(A B C D E F G)
+        clEnqueueSVMMap(A B C D E F G)
+        clEnqueueSVMMemFill(A B C D E F G)
+        clEnqueueSVMMemcpy(A B C D E F G)
+        clEnqueueSVMMigrateMem(A B C D E F G)
+        clEnqueueSVMUnmap(A B C D)
+        clEnqueueTask(A B C D)
+        clEnqueueWaitForEvents(A B)
+    }
+    table.clGetExtensionFunctionAddress = Some(clGetExtensionFunctionAddress);
+    table.clGetExtensionFunctionAddressForPlatform = Some(clGetExtensionFunctionAddressForPlatform);
+}
+
+unsafe fn note_lookup(name: *const c_char, function: Raw) -> Raw {
+    let enqueues = || unsafe { CStr::from_ptr(name) }.to_bytes().starts_with(b"clEnqueue");
+    if !function.is_null() && enqueues() && !engine::is_own_call() {
+        HAS_UNSEEN_CALLS.store(true, SeqCst);
+        // A blocking call that is moving its bytes cannot keep that function's commands back.
+        for gate in objects::map_traffic(|traffic| traffic.gate.clone()).into_iter().flatten() {
+            gate.opened.wait();
+        }
+    }
+    function
+}
+
+unsafe extern "C" fn clGetExtensionFunctionAddress(name: *const c_char) -> Raw {
+    let function = next!(clGetExtensionFunctionAddress(name));
+    unsafe { note_lookup(name, function) }
+}
+
+unsafe extern "C" fn clGetExtensionFunctionAddressForPlatform(
+    platform: Raw,
+    name: *const c_char,
+) -> Raw {
+    let function = next!(clGetExtensionFunctionAddressForPlatform(platform, name));
+    unsafe { note_lookup(name, function) }
+}
