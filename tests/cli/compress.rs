@@ -5,7 +5,8 @@ use crate::*;
 const BENCH: &str = "bench --case compress --sizes 100k";
 
 fn npy(descr: &str, data: &[u8]) -> Vec<u8> {
-    let header = format!("{{'descr': {descr}, 'fortran_order': False, 'shape': (999,), }}");
+    let len = data.len() / 4;
+    let header = format!("{{'descr': {descr}, 'fortran_order': False, 'shape': ({len},), }}");
     [b"\x93NUMPY\x01\x00\x76\x00", format!("{header:117}\n").as_bytes(), data].concat()
 }
 
@@ -29,6 +30,8 @@ fn the_type_comes_from_the_suffix_the_flag_or_the_header() {
     assert_eq!(ratio("my ramp.F32", &ramp, ""), expected);
     assert_eq!(ratio("ramp.u16", &ramp, "--type U32"), expected);
     assert_eq!(ratio("ramp.npy", &npy("'<u4'", &ramp), ""), expected);
+    let two_arrays = [npy("'<u4'", &ramp), npy("'<u4'", &[0; 4000])].concat();
+    assert_eq!(ratio("two.npy", &two_arrays, ""), expected);
     assert!(ratio("ramp.u16", &ramp, "") < expected);
 }
 
@@ -42,6 +45,9 @@ fn a_file_that_cannot_be_used_is_named_with_the_cause() {
         ("data.bin", Some(vec![1; 8]), "--type"),
         ("text.npy", Some(b"1,2,3".to_vec()), "no valid .npy header"),
         ("empty.npy", Some(npy("'<f4'", &[])), "no data"),
+        ("cut.npy", Some(npy("'<f4'", &[1; 1 << 20])[..1 << 19].into()), "cut short"),
+        ("saved.npz", Some(b"PK\x03\x04\x14\0\0\0".to_vec()), "zip archive"),
+        ("saved.f32", Some(b"PK\x03\x04\x14\0\0\0".to_vec()), "zip archive"),
         ("big.npy", Some(npy("'>f4'", &[1; 8])), "big-endian"),
         ("words.npy", Some(npy("'<U2'", &[1; 8])), "is no number"),
         ("records.npy", Some(npy("[('x', '<f4')]", &[1; 8])), "records"),

@@ -1,7 +1,7 @@
 //! The data that the case `compress` copies: a user's file, or data that is made up.
 
 use std::fs::File;
-use std::io::{BufReader, Read};
+use std::io::{BufRead, BufReader, Read, Seek};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -50,12 +50,19 @@ impl Data {
     pub fn read(path: &Path, named: Option<ElementType>, most: usize) -> Result<Self> {
         let mut file = BufReader::new(File::open(path)?);
         ensure!(!path.is_dir(), "it is a folder");
+        ensure!(
+            !file.fill_buf()?.starts_with(b"PK\x03\x04"),
+            "it is a zip archive, as .npz files are. Unzip it, and name one array's file"
+        );
+        let mut stored = u64::MAX;
         let suffix = path.extension().unwrap_or_default().to_string_lossy();
         let element_size = match (suffix.eq_ignore_ascii_case("npy"), named) {
             (true, _) => {
                 let header =
                     NpyHeader::from_reader(&mut file).context("it has no valid .npy header")?;
-                named.map_or_else(|| size_in(&header), |named| Ok(named.size()))?
+                let size = named.map_or_else(|| size_in(&header), |named| Ok(named.size()))?;
+                stored = checked_length(&header, &mut file)?;
+                size
             }
             (false, Some(named)) => named.size(),
             (false, None) => ElementType::from_str(&suffix, true)
@@ -64,7 +71,8 @@ impl Data {
                 .size(),
         };
         let mut bytes = Vec::new();
-        file.take(most.next_multiple_of(element_size) as u64).read_to_end(&mut bytes)?;
+        file.take(stored.min(most.next_multiple_of(element_size) as u64))
+            .read_to_end(&mut bytes)?;
         ensure!(!bytes.is_empty(), "it holds no data");
         ensure!(
             bytes.len().is_multiple_of(element_size),
@@ -92,6 +100,18 @@ impl Data {
         all.truncate(len);
         all
     }
+}
+
+/// The bytes of a `.npy` file's array, which must all follow the header that has just been read.
+fn checked_length(header: &NpyHeader, file: &mut BufReader<File>) -> Result<u64> {
+    let element = header.dtype().num_bytes().context("it holds Python objects")? as u64;
+    let declared = header.shape().iter().fold(element, |len, &axis| len.saturating_mul(axis));
+    let present = file.get_ref().metadata()?.len().saturating_sub(file.stream_position()?);
+    ensure!(
+        present >= declared,
+        "it is cut short: its header promises {declared} bytes of data, and {present} follow"
+    );
+    Ok(declared)
 }
 
 /// The size of the numbers in a `.npy` file.
