@@ -122,7 +122,7 @@ cl_int clferry_comm_all_gather(clferry_comm *comm, const clferry_place *src, con
 /* Each place has `size` bytes for each rank. Part j of rank i's source becomes part i at rank j. */
 cl_int clferry_comm_all_to_all(clferry_comm *comm, const clferry_place *src, const clferry_place *dst, size_t size);
 
-/* As clferry_all_reduce. What a NaN does in a minimum or a maximum is not specified. */
+/* As clferry_all_reduce. */
 cl_int clferry_comm_all_reduce(clferry_comm *comm, const clferry_place *src, const clferry_place *dst,
     size_t length, cl_uint data_type, cl_uint operation);
 

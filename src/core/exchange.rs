@@ -15,6 +15,7 @@ use crate::core::gate::Gate;
 use crate::core::moves::{Moves, Operation};
 use crate::core::plan::Plan;
 use crate::core::reusable::ReusablePlan;
+use crate::driver::cuda::Mark;
 use crate::driver::opencl::{Event, Queue};
 use crate::planner::route::Route;
 use crate::schedule::Report;
@@ -68,7 +69,7 @@ pub fn still_running_error() -> Error {
 enum Run {
     /// It was started, but a driver that takes one thread at a time must not be called behind the
     /// app's back. So the moves are made when the app waits.
-    Deferred(Arc<Plan>),
+    Deferred(Arc<Plan>, Vec<Mark>),
     Started(Transfer),
     /// The caller has been told how it ended.
     Ended(Result<Report>),
@@ -87,10 +88,13 @@ impl State {
     fn begin(
         &mut self,
         core: &Core,
-        begin: impl FnOnce(Arc<Plan>, &[Arc<Queue>]) -> Result<Run>,
+        begin: impl FnOnce(Arc<Plan>, Vec<Mark>, &[Arc<Queue>]) -> Result<Run>,
     ) -> Result<()> {
         self.refuse_if_running()?;
-        let begun = self.plan(core).and_then(|plan| begin(plan, &self.moves.app_queues));
+        let begun = self.plan(core).and_then(|plan| {
+            let marks = plan.mark_streams()?;
+            begin(plan, marks, &self.moves.app_queues)
+        });
         self.run = begun.clone().unwrap_or_else(|error| Run::Ended(Err(error)));
         begun.map(drop)
     }
@@ -156,20 +160,25 @@ impl Exchange {
         if let Some(started) = self.by_messages(|messages, local| messages.start(local, false)) {
             return started;
         }
-        lock(&self.state).begin(&self.core, |plan, queues| {
+        lock(&self.state).begin(&self.core, |plan, marks, queues| {
             if queues.iter().any(|queue| queue.info().quirks.single_threaded) {
-                return Ok(Run::Deferred(plan));
+                return Ok(Run::Deferred(plan, marks));
             }
-            self.submit_after(markers(queues)?, plan).map(Run::Started)
+            self.submit_after(markers(queues)?, plan, marks).map(Run::Started)
         })
     }
 
-    fn submit_after(&self, events: Vec<Event>, plan: Arc<Plan>) -> Result<Transfer> {
+    fn submit_after(
+        &self,
+        events: Vec<Event>,
+        plan: Arc<Plan>,
+        marks: Vec<Mark>,
+    ) -> Result<Transfer> {
         // Idle queues answer at once, and the moves then need no job to stand in for them.
         if events.iter().all(|event| matches!(event.is_complete(), Ok(true))) {
-            return self.core.submit(plan);
+            return self.core.submit_marked(plan, marks);
         }
-        let (gate, core) = (Gate::Closed(events, plan), self.core.clone());
+        let (gate, core) = (Gate::Closed(events, plan, marks), self.core.clone());
         self.core.scheduler.submit(gate.spec(Default::default()), |task| async move {
             gate.pass(&core, &task, || false).await
         })
@@ -178,7 +187,7 @@ impl Exchange {
     /// A caller that is going to wait anyway can wait for the queues itself, which saves the markers.
     pub fn run(&self) -> Result<Report> {
         self.by_messages(|messages, local| messages.start(local, true)).unwrap_or_else(|| {
-            lock(&self.state).begin(&self.core, |plan, _| Ok(Run::Deferred(plan)))
+            lock(&self.state).begin(&self.core, |plan, marks, _| Ok(Run::Deferred(plan, marks)))
         })?;
         self.wait()
     }
@@ -192,21 +201,21 @@ impl Exchange {
         }
         // The lock is not held while waiting, so that another thread can cancel.
         let mut state = lock(&self.state);
-        if let Run::Deferred(_) = state.run {
+        if let Run::Deferred(..) = state.run {
             let queues = SmallVec::<[_; 4]>::from(&state.moves.app_queues[..]);
             drop(state);
             let drained = queues.iter().try_for_each(|queue| queue.drain());
             state = lock(&self.state);
-            if let Run::Deferred(plan) = &state.run {
+            if let Run::Deferred(plan, marks) = &state.run {
                 state.run = drained
-                    .and_then(|()| self.core.submit_awaited(plan.clone()))
+                    .and_then(|()| self.core.submit_awaited(plan.clone(), marks.clone()))
                     .map_or_else(|error| Run::Ended(Err(error)), Run::Started);
             }
         }
         let transfer = match &state.run {
             Run::Ended(outcome) => return outcome.clone(),
             Run::Started(transfer) => transfer.clone(),
-            Run::Deferred(_) => unreachable!("it was submitted above"),
+            Run::Deferred(..) => unreachable!("it was submitted above"),
         };
         drop(state);
         let outcome = transfer.clone().wait_borrowed();
@@ -226,7 +235,7 @@ impl Exchange {
         }
         let state = lock(&self.state);
         let is_over = match &state.run {
-            Run::Deferred(_) => {
+            Run::Deferred(..) => {
                 let passed = |markers: Vec<Event>| {
                     markers.iter().all(|marker| marker.is_complete().unwrap_or(true))
                 };
@@ -263,7 +272,7 @@ impl Exchange {
     pub fn cancel(&self) {
         self.by_messages(|messages, _| messages.cancel());
         match &mut lock(&self.state).run {
-            run @ Run::Deferred(_) => *run = Run::Ended(Err(Error::Cancelled)),
+            run @ Run::Deferred(..) => *run = Run::Ended(Err(Error::Cancelled)),
             Run::Started(transfer) => transfer.cancel(),
             Run::Ended(_) => {}
         }

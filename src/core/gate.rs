@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 use crate::base::error::Result;
 use crate::core::Core;
 use crate::core::plan::Plan;
+use crate::driver::cuda::Mark;
 use crate::driver::opencl::Event;
 use crate::memory::access::Access;
 use crate::route::task::Task;
@@ -18,8 +19,8 @@ use crate::schedule::{JobClass, JobSpec};
 
 /// What a stand-in job waits for.
 pub enum Gate {
-    /// The plan is submitted after the events.
-    Closed(Vec<Event>, Arc<Plan>),
+    /// The plan is submitted after the events, with the marks of the app's CUDA streams.
+    Closed(Vec<Event>, Arc<Plan>, Vec<Mark>),
     /// The plan has been submitted already.
     Open(Transfer),
 }
@@ -28,7 +29,7 @@ impl Gate {
     /// The description of the stand-in job, which is ordered only by `accesses`.
     pub fn spec(&self, accesses: SmallVec<[Access; 2]>) -> JobSpec {
         let &JobSpec { operation, route, bytes, .. } = match self {
-            Self::Closed(_, plan) => &plan.spec,
+            Self::Closed(_, plan, _) => &plan.spec,
             Self::Open(transfer) => &transfer.job.spec,
         };
         JobSpec { operation, route, bytes, class: JobClass::Fence, accesses }
@@ -45,14 +46,14 @@ impl Gate {
         };
         let transfer = match self {
             Self::Open(transfer) => transfer,
-            Self::Closed(events, plan) => {
+            Self::Closed(events, plan, marks) => {
                 for event in &events {
                     task.poll_until(|| {
                         Ok(check_cancelled().and_then(|()| event.is_complete())?.then_some(()))
                     })
                     .await?;
                 }
-                core.submit(plan)?
+                core.submit_marked(plan, marks)?
             }
         };
         transfer.drive_within(task, || check_cancelled().is_err()).await

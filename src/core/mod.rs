@@ -37,7 +37,6 @@ use crate::driver::opencl::Context;
 use crate::memory::pool::Pool;
 use crate::planner::compression::Compression;
 use crate::planner::route::Route;
-use crate::route::leak::LeakLimit;
 use crate::route::task::Resources;
 use crate::route::threads::Threads;
 use crate::schedule::Scheduler;
@@ -51,7 +50,6 @@ pub struct Settings {
     pub copy_threads: usize,
     pub trace: Option<PathBuf>,
     pub peer_policy: PeerPolicy,
-    pub leak_mib: usize,
     pub compression: Compression,
 }
 
@@ -68,7 +66,6 @@ impl Settings {
             copy_threads: cores.min(MAX_USEFUL_THREADS),
             trace: None,
             peer_policy,
-            leak_mib: 1024,
             compression: Compression::Off,
         }
     }
@@ -98,7 +95,6 @@ impl Core {
             threads: Threads::new(settings.copy_threads),
             trace: settings.trace.as_deref().map(Trace::open).transpose()?,
             cuda: cuda::Contexts::new(matches!(settings.peer_policy, PeerPolicy::Unprobed)),
-            leak_limit: LeakLimit::new(settings.leak_mib, settings.forced),
         };
         let scheduler = Scheduler::start(resources, settings.timeout)?;
         Ok(Arc::new(Self {

@@ -7,7 +7,6 @@ use rustc_hash::FxHashSet;
 
 use crate::base::error::Error;
 use crate::base::sync::lock;
-use crate::base::units::KIB;
 use crate::core::Settings;
 use crate::core::link::{Link, PendingProbe, Probe, Side};
 use crate::driver::cuda::{Imported, Shared};
@@ -27,10 +26,6 @@ pub enum PeerPolicy {
 
 /// A probe waits for one command as long as the engine would, within these bounds.
 const TIMEOUT: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(10)];
-
-/// NVIDIA's driver leaks host memory each time OpenCL hands a buffer to CUDA. A copy below this
-/// length would save too little time to be worth that.
-const MIN_HAND_OVER: usize = 16 * KIB;
 
 pub struct Peers {
     policy: PeerPolicy,
@@ -65,18 +60,16 @@ impl Peers {
             bounce,
             refusal: self.obstacle(route, ends, direct),
             measured: None,
-            objection: None,
+            is_being_probed: false,
         };
         if peer.refusal.is_some() {
             return Some((peer, None));
-        }
-        if route == Route::CudaPeer {
-            peer.objection = self.objection_to_leak(ends, bytes);
         }
         if let PeerPolicy::AfterProbe(probe) = self.policy {
             let link = Link::between(route, [Side::of(ends[0])?, Side::of(ends[1])?]);
             match link.verdict() {
                 None => {
+                    peer.is_being_probed = true;
                     return Some((peer, Some(PendingProbe { link, probe, timeout: self.timeout })));
                 }
                 Some(Err(reason)) => peer.refusal = Some(reason),
@@ -107,22 +100,13 @@ impl Peers {
             (0..2)
                 .filter(|&end| direct[end])
                 .find_map(|end| ends[end].on_device()?.mem.amd_peer_obstacle())
+        } else if !ends.iter().all(|end| end.suits_cuda()) {
+            Some("an end's OpenCL driver is not known to share memory with CUDA")
         } else if (0..2).any(|end| !direct[end] && ends[end].on_device().is_none()) {
             Some("the rows or pieces of a CUDA pointer cannot be packed on its device")
         } else {
             (gpus[0] != gpus[1] && ends.iter().any(pooled))
                 .then_some("an end is from a CUDA memory pool, which no probe has covered")
-        }
-    }
-
-    fn objection_to_leak(&self, ends: [&Storage; 2], bytes: usize) -> Option<&'static str> {
-        if ends.iter().all(|end| end.on_device().is_none()) {
-            None
-        } else if bytes < MIN_HAND_OVER {
-            Some("the driver leaks at each use, and a copy under 16 KiB is not worth that")
-        } else {
-            (!self.resources.leak_limit.allows())
-                .then_some("the driver leaks at each use, and has reached CLFERRY_LEAK_MIB")
         }
     }
 
@@ -156,8 +140,8 @@ impl Peers {
         let gpu = context.info();
         self.timeout().and(gpu.cuda_ordinal)?;
         if !context.single_device
+            || !gpu.quirks.imports_stay_acquired
             || bytes < Shared::granule(gpu).ok()?
-            || !self.resources.leak_limit.allows()
         {
             return None;
         }

@@ -10,7 +10,7 @@ use crate::core::Core;
 use crate::core::flow::PlannedFlow;
 use crate::core::moves::Move;
 use crate::core::routing::Probes;
-use crate::driver::cuda;
+use crate::driver::cuda::Mark;
 use crate::driver::opencl::Queue;
 use crate::memory::region::Region;
 use crate::memory::storage::Storage;
@@ -193,17 +193,14 @@ impl Plan {
         }
     }
 
-    /// Marks the work that the app has put in its CUDA streams so far.
-    fn mark_streams(&self) -> Result<Vec<cuda::Mark>> {
-        self.with_streams
-            .iter()
-            .flat_map(|storage| &storage.streams)
-            .map(|stream| stream.mark())
-            .collect()
+    /// Marks the work that the app has put in its CUDA streams so far. This belongs inside the app's
+    /// own call, however much later the plan is submitted.
+    pub fn mark_streams(&self) -> Result<Vec<Mark>> {
+        self.with_streams.iter().flat_map(|storage| storage.mark_streams()).collect()
     }
 }
 
-async fn run(plan: impl Borrow<Plan>, marks: Vec<cuda::Mark>, task: Arc<Task>) -> Result<()> {
+async fn run(plan: impl Borrow<Plan>, marks: Vec<Mark>, task: Arc<Task>) -> Result<()> {
     let (plan, task): (&Plan, _) = (plan.borrow(), &*task);
     for mark in &marks {
         task.poll_until(|| Ok(mark.has_passed()?.then_some(()))).await?;
@@ -228,21 +225,34 @@ impl Core {
     /// Runs the plan after all earlier work that conflicts with it, and returns at once. The caller
     /// has seen to the order of the app's queues.
     pub fn submit(&self, plan: impl Borrow<Plan> + Send + 'static) -> Result<Transfer> {
-        let (spec, marks) = (plan.borrow().spec.clone(), plan.borrow().mark_streams()?);
-        self.scheduler.submit(spec, |task| run(plan, marks, task))
+        let marks = plan.borrow().mark_streams()?;
+        self.submit_marked(plan, marks)
     }
 
-    /// As `submit`, for a caller that waits for the transfer straight away.
-    pub fn submit_awaited(&self, plan: impl Borrow<Plan> + Send + 'static) -> Result<Transfer> {
-        let (spec, marks) = (plan.borrow().spec.clone(), plan.borrow().mark_streams()?);
-        self.scheduler.submit_awaited(spec, |task| run(plan, marks, task))
+    /// As `submit`, once the app's call has returned. The run waits for `marks`, and for no stream.
+    pub fn submit_marked(
+        &self,
+        plan: impl Borrow<Plan> + Send + 'static,
+        marks: Vec<Mark>,
+    ) -> Result<Transfer> {
+        self.scheduler.submit(plan.borrow().spec.clone(), |task| run(plan, marks, task))
+    }
+
+    /// As `submit_marked`, for a caller that waits for the transfer straight away.
+    pub fn submit_awaited(
+        &self,
+        plan: impl Borrow<Plan> + Send + 'static,
+        marks: Vec<Mark>,
+    ) -> Result<Transfer> {
+        self.scheduler.submit_awaited(plan.borrow().spec.clone(), |task| run(plan, marks, task))
     }
 
     /// Runs the plan after the earlier work in the app's queues too, and returns when it has ended.
     /// Its ends may be borrowed memory.
     pub fn run(&self, plan: impl Borrow<Plan> + Send + 'static) -> Result<Transfer> {
+        let marks = plan.borrow().mark_streams()?;
         plan.borrow().app_queues.iter().try_for_each(|queue| queue.drain())?;
-        let transfer = self.submit_awaited(plan)?;
+        let transfer = self.submit_awaited(plan, marks)?;
         transfer.clone().wait_borrowed().map(|_| transfer)
     }
 

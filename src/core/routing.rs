@@ -61,11 +61,10 @@ impl Core {
         forced: Option<Route>,
     ) -> (Ends, Option<PendingProbe>) {
         let ends = storages[0].towards(storages[1]);
-        let Some((mut peer, probe)) = self.peers.between(storages, direct, bytes) else {
+        let Some((peer, probe)) = self.peers.between(storages, direct, bytes) else {
             return (ends, None);
         };
-        let wanted = forced.map_or(peer.objection.is_none(), |forced| forced == peer.route);
-        peer.objection = peer.objection.or(probe.map(|_| "its probe has not ended yet"));
+        let wanted = forced.is_none_or(|forced| forced == peer.route);
         (Ends { peer: Some(peer), ..ends }, probe.filter(|_| wanted))
     }
 

@@ -74,6 +74,13 @@ impl DeviceInfo {
     pub fn allows_barriers(&self) -> bool {
         self.quirks.barriers_tested
     }
+
+    /// For the Python package: whether only one thread at a time may be inside the driver.
+    #[doc(hidden)]
+    pub fn is_single_threaded(&self) -> bool {
+        self.quirks.single_threaded
+    }
+
     pub(crate) fn has_extension(&self, name: &str) -> bool {
         self.extensions.split_whitespace().any(|extension| extension == name)
     }

@@ -23,10 +23,6 @@ pub fn can_access(_: &DeviceInfo, _: &DeviceInfo) -> bool {
     false
 }
 
-pub fn leaked() -> usize {
-    0
-}
-
 pub struct Contexts;
 
 impl Contexts {
@@ -97,6 +93,7 @@ impl Imported {
 
 pub type Mark = AppStream;
 
+#[derive(Clone)]
 pub struct AppStream(Infallible);
 
 impl AppStream {

@@ -45,9 +45,11 @@ pub struct Quirks {
     pub packs_1d_arrays: bool,
     /// A rectangle command is quick only if all its pitches are multiples of this.
     pub pitch_multiple: usize,
-
-    /// The bytes of host memory that it loses at each acquire or release of an imported buffer.
-    pub hand_over_leak: usize,
+    /// What its compiler needs besides a kernel's own options.
+    pub build_options: &'static str,
+    /// CUDA may use an imported buffer that OpenCL has acquired, if the host waits between the two.
+    /// The specification wants a release and an acquire around each such use, so a probe must confirm it.
+    pub imports_stay_acquired: bool,
 }
 
 impl Quirks {
@@ -67,8 +69,8 @@ impl Quirks {
         sub_buffer_rectangles_work: true,
         packs_1d_arrays: true,
         pitch_multiple: 1,
-
-        hand_over_leak: 0,
+        build_options: "",
+        imports_stay_acquired: false,
     };
 
     /// `version` is the driver's, such as "25.0.7".
@@ -100,7 +102,6 @@ type Row = (&'static str, Only, Quirks);
 const CL_MEM_FORCE_HOST_MEMORY_INTEL: u64 = 1 << 20;
 
 static TABLE: &[Row] = &[
-    // In driver 580, releasing the queue, the buffer and the context brings none of the leak back.
     // While a barrier waits, a thread of its own keeps taking the context's lock, and every call in
     // that context slows down with the number of commands held.
     (
@@ -108,8 +109,8 @@ static TABLE: &[Row] = &[
         Only::All,
         Quirks {
             pin_sharing: PinSharing::Platform,
-
-            hand_over_leak: 32,
+            // Driver 580 leaks 32 bytes at each acquire and each release, in whatever form.
+            imports_stay_acquired: true,
             // A marker makes the GPU change to its context, for 140 µs if another context ran last.
             markers_are_slow: true,
             max_barriers: Some(16),
@@ -147,11 +148,16 @@ static TABLE: &[Row] = &[
         Quirks { pin_sharing: PinSharing::Device, pitch_multiple: 4, ..Quirks::CAUTIOUS },
     ),
     // Without the flag and the alignment, a discrete card may keep a buffer over host memory in its
-    // own memory.
+    // own memory. Before Xe-HPC, a kernel's offsets into a buffer wrap at 4 GiB without the option.
     (
         "Intel(R) OpenCL",
         Only::Kind(DeviceKind::Gpu),
-        Quirks { pin_flags: CL_MEM_FORCE_HOST_MEMORY_INTEL, pin_alignment: 64, ..Quirks::CAUTIOUS },
+        Quirks {
+            pin_flags: CL_MEM_FORCE_HOST_MEMORY_INTEL,
+            pin_alignment: 64,
+            build_options: "-cl-intel-greater-than-4GB-buffer-required",
+            ..Quirks::CAUTIOUS
+        },
     ),
     // A rectangle whose height equals both its pitches is taken for contiguous.
     (

@@ -45,7 +45,7 @@ pub fn enqueue(
     let mut barriers =
         Barriers { user_events: Vec::new(), _permit, queues, _exit_permit: exit_permit };
     let _fencing = lock(&FENCING);
-    if let Gate::Closed(awaited, _) = &mut gate {
+    if let Gate::Closed(awaited, ..) = &mut gate {
         for queue in &barriers.queues {
             awaited.push(queue.queue.marker()?);
         }

@@ -101,7 +101,7 @@ impl Engine {
         // SAFETY: the caller's promise.
         let (plan, queues) = unsafe { self.prepare_raw(src, dst, size) }?;
         queues.iter().try_for_each(Queue::finish)?;
-        self.0.submit_awaited(plan)?.wait()
+        self.0.submit_awaited(plan, Vec::new())?.wait()
     }
 
     /// As [`copy_raw`](Self::copy_raw), but it returns at once and holds later work in both queues
@@ -177,7 +177,7 @@ impl Engine {
                 None => fence::enqueue(
                     &self.0,
                     permit,
-                    Gate::Closed(awaited, plan.into()),
+                    Gate::Closed(awaited, plan.into(), Vec::new()),
                     kept()?,
                     on_failure,
                 )?,

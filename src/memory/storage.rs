@@ -194,12 +194,22 @@ impl Storage {
     }
 
     /// Whether a peer copy can use it where it lies. CUDA cannot address an ordinary `cl_mem`, and
-    /// no peer may use a buffer that an app's kernels may be using too.
+    /// on most drivers a buffer that an app's kernels may be using is left to the app's queue.
     pub fn is_reachable_by_peers(&self) -> bool {
         self.on_device().is_none_or(|device| {
-            device.app_queue.is_none()
+            device.required_queue().is_none()
                 && (device.shared().is_some() || device.context.info().cuda_ordinal.is_none())
         })
+    }
+
+    /// Whether CUDA can copy an NVIDIA end, where it lies or through a bounce buffer.
+    pub fn suits_cuda(&self) -> bool {
+        self.on_device().is_none_or(|device| device.context.info().quirks.imports_stay_acquired)
+    }
+
+    /// Marks the work that the app has put in its CUDA streams so far.
+    pub fn mark_streams(&self) -> impl Iterator<Item = Result<cuda::Mark>> {
+        self.streams.iter().map(cuda::AppStream::mark)
     }
 
     /// The CUDA context that addresses an NVIDIA end's memory, or its bounce buffers.
@@ -259,11 +269,6 @@ impl Storage {
 
     /// The lock that a command needs before it uses this storage in `mode`, if it needs any.
     pub fn lock_request(&self, mode: LockMode) -> Option<(&Allocation, LockMode)> {
-        let device = self.on_device()?;
-        match device.context.concurrent_ranges {
-            // OpenCL's commands can all share such a buffer, but CUDA takes it exclusively.
-            true => device.shared().map(|_| (&*self.allocation, LockMode::Read)),
-            false => Some((&self.allocation, mode)),
-        }
+        (!self.on_device()?.context.concurrent_ranges).then_some((&self.allocation, mode))
     }
 }

@@ -148,8 +148,8 @@ pub struct Peer {
     pub refusal: Option<&'static str>,
     /// What its probe suggests for this copy: its own seconds, and those of `staged`.
     pub measured: Option<[f64; 2]>,
-    /// Why it is taken only if it is forced, although it works.
-    pub objection: Option<&'static str>,
+    /// Its probe has not ended, so it is taken only if it is forced.
+    pub is_being_probed: bool,
 }
 
 impl Ends {
@@ -169,7 +169,7 @@ impl Ends {
         if peer.measured.is_some_and(|[own, staged]| own > staged) {
             return Some("its probe measured slower than staged");
         }
-        peer.objection
+        peer.is_being_probed.then_some("its probe has not ended yet")
     }
 }
 
@@ -261,13 +261,13 @@ mod tests {
     }
 
     #[test]
-    fn a_peer_route_wins_unless_it_is_refused_or_measured_slower_or_objected_to() {
+    fn a_peer_route_wins_unless_it_is_refused_or_measured_slower_or_being_probed() {
         let untried = Peer {
             route: Route::CudaPeer,
             bounce: false,
             refusal: None,
             measured: None,
-            objection: None,
+            is_being_probed: false,
         };
         let table = [
             (untried, 4 * KIB, Route::CudaPeer),
@@ -276,7 +276,7 @@ mod tests {
             (Peer { refusal: Some("no"), ..untried }, MIB, Route::Staged),
             (Peer { measured: Some([2.0, 1.0]), ..untried }, MIB, Route::Staged),
             (Peer { measured: Some([1.0, 2.0]), ..untried }, MIB, Route::CudaPeer),
-            (Peer { objection: Some("it leaks"), ..untried }, MIB, Route::Staged),
+            (Peer { is_being_probed: true, ..untried }, MIB, Route::Staged),
         ];
         for (peer, bytes, route) in table {
             let ends = Ends { peer: Some(peer), ..apart(GPU, GPU) };

@@ -85,11 +85,7 @@ impl Trial<'_> {
 
     fn curves(&self, tuning: &Tuning) -> Result<Vec<(Route, Curve)>> {
         let usable = explain(&self.ends, self.src.len, tuning, None).into_iter();
-        let mut routes: Vec<_> = usable.filter(|c| c.estimate.is_some()).map(|c| c.route).collect();
-        // Trials force their route, which would pass over the limit on leaks.
-        routes.retain(|&route| {
-            !self.ends.peer.is_some_and(|peer| peer.objection.is_some() && peer.route == route)
-        });
+        let routes: Vec<_> = usable.filter(|c| c.estimate.is_some()).map(|c| c.route).collect();
         let mut sizes = vec![4 * KIB, 64 * KIB, 256 * KIB, MIB, 4 * MIB, 16 * MIB];
         sizes.retain(|&size| size * 4 <= self.src.len);
         sizes.push(self.src.len);

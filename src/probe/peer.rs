@@ -12,19 +12,19 @@ use crate::driver::cuda;
 use crate::memory::region::Region;
 use crate::planner::cost::Curve;
 use crate::planner::route::Route;
-use crate::probe::support;
 use crate::probe::support::Sample;
 use crate::probe::trial::Trial;
+use crate::probe::{kernels, support};
 
 const SHORT: usize = 4 * KIB;
 const LEN: usize = Sample::LEN;
 
-fn refusal(route: Route, reason: &'static str) -> Error {
+pub(super) fn refusal(route: Route, reason: &'static str) -> Error {
     Error::RouteUnavailable { route: route.name(), reason }
 }
 
 /// A probe runs in the background, so it must not hold up the end of the process.
-fn stop_if_exiting() -> Result<()> {
+pub(super) fn stop_if_exiting() -> Result<()> {
     if Stage::Begun.is_reached() { Err(Error::Cancelled) } else { Ok(()) }
 }
 
@@ -58,7 +58,7 @@ pub fn run(route: Route, sides: [Side; 2], timeout: Duration) -> Result<Times> {
 /// Returns the times of the peer route and of staging, if the peer route delivers the right bytes.
 fn check_and_time(core: &Core, route: Route, src: &Region, dst: &Region) -> Result<[Curve; 2]> {
     let trial = Trial::between(core, src.clone(), dst.clone());
-    // It is checked twice, so that neither end can be showing what it cached before the hand-over.
+    // It is checked twice, so that neither end can be showing what it cached before the copy.
     for _ in 0..2 {
         stop_if_exiting()?;
         let sent = Sample::fresh();
@@ -68,6 +68,9 @@ fn check_and_time(core: &Core, route: Route, src: &Region, dst: &Region) -> Resu
         if !sent.is_in(core, dst)? {
             return Err(refusal(route, support::WRONG_BYTES));
         }
+    }
+    if route == Route::CudaPeer {
+        kernels::check(&trial)?;
     }
     // The routes take turns, since a busy host's speed changes by more than they differ.
     let mut best = [[f64::MAX; 2]; 2];

@@ -30,24 +30,25 @@ pub struct Sample(pub u64);
 
 impl Sample {
     pub const LEN: usize = 32 * MIB;
-    const WORDS: usize = Self::LEN / size_of::<u64>();
 
     /// One that no memory holds yet.
     pub fn fresh() -> Self {
         Self(RandomState::new().hash_one(0))
     }
 
-    pub fn words(self) -> impl Iterator<Item = u64> {
+    /// Its first `len` bytes.
+    pub fn words(self, len: usize) -> impl Iterator<Item = u64> {
         let stride = self.0.rotate_left(32) | 1;
-        (0..Self::WORDS as u64).map(move |i| self.0.wrapping_add(i.wrapping_mul(stride)))
+        (0..(len / size_of::<u64>()) as u64)
+            .map(move |i| self.0.wrapping_add(i.wrapping_mul(stride)))
     }
 
     pub fn put_in(self, core: &Core, region: &Region) -> Result<()> {
-        core.upload(&self.words().collect::<Vec<_>>(), region).map(drop)
+        core.upload(&self.words(region.len).collect::<Vec<_>>(), region).map(drop)
     }
 
     pub fn is_in(self, core: &Core, region: &Region) -> Result<bool> {
-        let mut found = vec![0u64; Self::WORDS];
-        core.download(region, &mut found).map(|_| self.words().eq(found))
+        let mut found = vec![0u64; region.len / size_of::<u64>()];
+        core.download(region, &mut found).map(|_| self.words(region.len).eq(found))
     }
 }

@@ -17,7 +17,6 @@ use crate::route::task::Task;
 #[cfg(feature = "cuda")]
 mod cuda;
 pub mod launch;
-pub mod leak;
 pub mod local;
 mod one_hop;
 mod packer;

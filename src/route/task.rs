@@ -20,7 +20,6 @@ use crate::memory::pool::pinner::PinTarget;
 use crate::memory::pool::{Account, Pool, Slot};
 use crate::memory::storage::OnDevice;
 use crate::planner::route::Route;
-use crate::route::leak::LeakLimit;
 use crate::route::threads::{PART, Threads};
 use crate::trace::Trace;
 
@@ -30,7 +29,6 @@ pub struct Resources {
     pub threads: Threads,
     pub trace: Option<&'static Trace>,
     pub cuda: cuda::Contexts,
-    pub leak_limit: LeakLimit,
 }
 
 /// The state of one job in progress. Apart from `stop` and `bytes`, it is used only by the thread

@@ -1,10 +1,13 @@
 //! AMD, Intel and integrated GPUs, under the rules in `tests/drivers/layer/host_memory.rs`.
 
+use cl_sys::{CL_MEM_HOST_NO_ACCESS, CL_MEM_OBJECT_IMAGE3D, CL_RGBA, CL_UNSIGNED_INT8};
 use clferry::{Device, Engine, Grid, Placement, Route};
+use itertools::iproduct;
 
 use crate::layered_test;
 use crate::support::app::*;
 use crate::support::layer::{count, warnings};
+use crate::support::places::*;
 use crate::support::*;
 
 fn copy_both_ways(engine: &Engine, a: &Device, b: &Device) {
@@ -129,6 +132,48 @@ layered_test!(
             copy_rows(&engine, [&a, &b], width, pitch);
             assert_eq!(count("clEnqueueReadBufferRect") - before, commands, "{width}, {pitch}");
         }
+    }
+);
+
+layered_test!(
+    "set gpus 2; set platform Intel(R) OpenCL Graphics; set platform-1 AMD Accelerated",
+    fn intel_alone_builds_kernels_for_buffers_past_4_gib() {
+        let (engine, a, b) = setup();
+        let both = [a.upload(&[1, 2]).unwrap(), b.upload(&[3, 4]).unwrap()];
+        let group = engine.group(&[a, b.clone()]).unwrap();
+        group.all_reduce(clferry::Reduction::Sum, &both, &both).unwrap().wait().unwrap();
+        assert_eq!(both[0].to_vec().unwrap(), [4, 6]);
+        let before = count("builds past 4 GiB");
+        copy_rows(&engine, [&b, &b], 3, 7);
+        assert!(before > 0 && count("builds past 4 GiB") == before);
+        assert!(count("clBuildProgram") > before);
+    }
+);
+
+layered_test!(
+    "set gpus 2; set platform AMD Accelerated; set mipmaps",
+    fn level_0_of_an_image_goes_to_and_from_any_offset_of_a_buffer_on_rocm() {
+        let (ferry, [a, b], size) = (Ferry::new(&[]), app_contexts(0), [31, 20, 3]);
+        let (data, format) = (noise(8, 31 * 20 * 3 * 4), [CL_RGBA, CL_UNSIGNED_INT8]);
+        for (other, flags, offset) in iproduct!([&a, &b], [0, CL_MEM_HOST_NO_ACCESS], [1, 2, 3]) {
+            let image = |bytes: &Vec<u8>| {
+                a.image(flags, CL_MEM_OBJECT_IMAGE3D, format, size, bytes).unwrap()
+            };
+            let zeros = vec![0; data.len() + offset];
+            let ([x, y], [first, second]) =
+                ([&data, &zeros].map(image), [0; 2].map(|_| other.buffer(0, &zeros)));
+            let copy = |src: &Rect, dst: &Rect| {
+                assert_eq!(unsafe { clferry_copy_image_rect(ferry.0, src, dst, &size) }, 0);
+            };
+            let packed = |buffer| Rect(on(other, buffer, offset), [0; 3], 0, 0);
+            copy(&in_image(&a, &x, [0; 3]), &packed(&first));
+            copy(&packed(&first), &in_image(&a, &y, [0; 3]));
+            copy(&in_image(&a, &y, [0; 3]), &packed(&second));
+            for buffer in [&first, &second] {
+                assert_same(&other.read(buffer, zeros.len())[offset..], &data);
+            }
+        }
+        assert_eq!(count("levels"), 0);
     }
 );
 

@@ -1,6 +1,7 @@
 //! Collectives across ranks. On one node the long ones are messages, and all others are MPI's own.
 
 use clferry::{Engine, Error, Reduction};
+use itertools::iproduct;
 
 use crate::failures::{GPUS, under};
 use crate::launch::*;
@@ -56,6 +57,44 @@ mpi_test!(
         }
         comm.send(&device.upload(&[7u8]).unwrap(), *rank, 5).unwrap();
         assert_eq!(wildcard.wait().unwrap().tag, 5);
+    }
+);
+
+mpi_test!(
+    [PAIRS[0], Job { ranks: 3, ..TWO }, Job { ranks: 3, ..PAIRS[1] }],
+    fn a_nan_loses_in_a_minimum_or_maximum_of_any_length() {
+        const VALUES: [f64; 8] =
+            [f64::NAN, -f64::NAN, f64::INFINITY, -f64::INFINITY, -2.5, -1.0, 0.0, 3.0];
+        let Rank { comm, device, rank, .. } = &join();
+        let extremes = [(Reduction::Min, f64::min as fn(_, _) -> _), (Reduction::Max, f64::max)];
+        for (len, (reduction, extreme)) in iproduct!([13, 1001, 600_001], extremes) {
+            // The elements go through every choice of a value for each rank.
+            let value = |rank: i32, at: usize| VALUES[at >> (3 * rank) & 7];
+            let own = (0..len).map(|at| value(*rank, at));
+            let wide = device.upload(&own.clone().collect::<Vec<_>>()).unwrap();
+            let narrow = device.upload(&own.map(|own| own as f32).collect::<Vec<_>>()).unwrap();
+            comm.all_reduce(reduction, &wide, &wide).unwrap();
+            comm.all_reduce(reduction, &narrow, &narrow).unwrap();
+            let results = wide.to_vec().unwrap().into_iter().zip(narrow.to_vec().unwrap());
+            for (at, (wide, narrow)) in results.enumerate() {
+                let expected = (0..comm.size()).map(|rank| value(rank, at)).fold(f64::NAN, extreme);
+                let is_right = |got: f64| got == expected || got.is_nan() && expected.is_nan();
+                assert!(is_right(wide) && is_right(narrow.into()), "{reduction:?}, {at} of {len}");
+            }
+        }
+    }
+);
+
+mpi_test!(
+    [PAIRS[0], PAIRS[1]],
+    fn unsigned_extremes_count_the_top_bit_as_large() {
+        let Rank { comm, device, first, .. } = &join();
+        let own = if *first { u64::MAX - 1 } else { 1 };
+        for (reduction, expected) in [(Reduction::Min, 1), (Reduction::Max, u64::MAX - 1)] {
+            let x = device.upload(&[own; 101]).unwrap();
+            comm.all_reduce(reduction, &x, &x).unwrap();
+            assert_eq!(x.to_vec().unwrap(), [expected; 101]);
+        }
     }
 );
 

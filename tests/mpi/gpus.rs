@@ -4,7 +4,7 @@ use clferry::mpi::Path;
 use clferry::{Engine, Placement};
 
 use crate::launch::*;
-use crate::support::cuda::{CudaApp, Style, cuda_count, on_stand_in};
+use crate::support::cuda::{CudaApp, Style, cuda_count, cuda_tell, on_stand_in};
 use crate::support::*;
 
 const LEN: usize = 40 * MIB + 1;
@@ -69,12 +69,32 @@ mpi_test!(
 );
 
 mpi_test!(
-    [on("gpus=2 slow-link")],
-    fn at_the_limit_on_leaks_messages_take_the_ring() {
-        // SAFETY: this process runs one test, and has started no other thread.
-        unsafe { std::env::set_var("CLFERRY_LEAK_MIB", "0") };
-        assert_eq!(exchange(&join(), Placement::Default), Path::SharedRing);
-        assert_eq!(layer::count("import"), 0);
+    [on("gpus=2"), Job { tcp: true, ..on("gpus=2") }],
+    fn messages_and_exchanges_wait_for_the_streams_work_before_the_call_and_for_no_later() {
+        let Rank { comm, engine, device, rank, peer, .. } = join();
+        for (len, by_exchange) in itertools::iproduct!([100, 9 * MIB], [false, true]) {
+            let apps = [(); 2].map(|()| CudaApp::new(device.info(), Style::Primary, len + 1));
+            let (data, old) = (noise(rank as u64, len), vec![7; len]);
+            apps[0].begin_upload(&data);
+            apps[1].begin_upload(&old);
+            let [x, y] = apps.each_ref().map(|app| app.adopt(&engine).slice(..len).unwrap());
+            let hold_both = || apps.iter().for_each(|app| app.begin_held_upload(len, &[1]));
+            if by_exchange {
+                let mut exchange = engine.exchange();
+                exchange.add_send(&comm, &x, peer, 0).unwrap();
+                exchange.add_recv(&comm, &y, peer, 0).unwrap();
+                exchange.start().unwrap();
+                hold_both();
+                exchange.wait().unwrap();
+            } else {
+                let requests = [comm.irecv(&y, peer, 0).unwrap(), comm.isend(&x, peer, 0).unwrap()];
+                hold_both();
+                requests.iter().for_each(|request| _ = request.wait().unwrap());
+            }
+            cuda_tell("clear");
+            apps[0].download();
+            assert_same(&apps[1].download()[..len], &noise(peer as u64, len));
+        }
     }
 );
 

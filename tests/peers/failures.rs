@@ -14,7 +14,7 @@ cuda_test!(
     2,
     "",
     "",
-    fn each_call_of_a_peer_copy_can_fail_and_the_buffers_come_back() {
+    fn each_call_of_a_peer_copy_can_fail() {
         faults::all_is_released(|| {
             let (engine, a, b) = setup_with(Engine::builder().route(Route::CudaPeer));
             tell("clear");
@@ -40,17 +40,25 @@ cuda_test!(
     2,
     "",
     "",
-    fn a_failed_hand_over_whose_wait_is_refused_too_is_made_again() {
-        let (engine, a, b) = setup_with(Engine::builder().route(Route::CudaPeer));
+    fn a_buffer_is_plain_or_acquired_whichever_call_of_its_import_fails() {
+        let (_engine, a, _) = setup();
         let data = noise(1, 2 * MIB);
-        let (x, y) = (a.upload(&data).unwrap(), b.alloc(data.len()).unwrap());
-        engine.copy(&x, &y).unwrap().wait().unwrap();
-        let fired = count("fired");
-        tell("clear; late AcquireExternal nth=1; fail clWaitForEvents nth=3");
-        let error = engine.copy(&x, &y).unwrap().wait().unwrap_err().to_string();
-        assert!(error.contains("AcquireExternal") && count("fired") == fired + 2, "{error}");
-        // The layer refuses a buffer that OpenCL has not acquired.
-        assert_holds(&x, &data);
+        for orders in [
+            "fail AcquireExternal nth=1",
+            "late AcquireExternal nth=1",
+            "fail clWaitForEvents nth=1",
+            "late AcquireExternal nth=1; fail clWaitForEvents nth=1",
+            "fail ReleaseExternal nth=1",
+            "late ReleaseExternal nth=1",
+        ] {
+            let fired = count("fired");
+            tell(&format!("clear; {orders}"));
+            // The layer ends the process if a buffer is used unacquired, or destroyed acquired.
+            assert_holds(&a.upload(&data).unwrap(), &data);
+            eventually(orders, || {
+                count("fired") > fired && cuda_count("cuMemMap") == cuda_count("cuMemUnmap")
+            });
+        }
     }
 );
 

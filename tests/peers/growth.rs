@@ -3,17 +3,10 @@
 
 use clferry::{Buffer, Engine, Grid, Route};
 
-use crate::support::cuda::on_stand_in;
 use crate::support::*;
 
 /// A quarter of the least that `malloc` hands out.
 const TOLERATED: f64 = 8.0;
-
-/// What the real driver loses in a peer copy's four hand-overs: 32 bytes each, or 48 where `malloc`
-/// fills a hole. The stand-in loses none, so that there it hides no leak of ours.
-fn lost_in_hand_overs() -> f64 {
-    if on_stand_in() { 0.0 } else { 4.0 * 48.0 }
-}
 
 /// The bytes that the library and the drivers hold from `malloc`, modulo 4 GiB.
 fn heap() -> i32 {
@@ -21,14 +14,14 @@ fn heap() -> i32 {
     info.uordblks.wrapping_add(info.hblkhd)
 }
 
-/// Bytes per round, less a `known` leak. A cache that fills leaves some stretch of rounds calm, and
+/// Bytes per round. A cache that fills leaves some stretch of rounds calm, and
 /// a leak does not. Each is longer than all before it, so that a list that doubles does so in each.
-fn growth(work: &dyn Fn(), known: f64) -> f64 {
+fn growth(work: &dyn Fn()) -> f64 {
     let mut least = f64::INFINITY;
     for rounds in [1000, 2000, 4000, 8000] {
         let before = heap();
         (0..rounds).for_each(|_| work());
-        least = least.min(f64::from(heap().wrapping_sub(before)) / f64::from(rounds) - known);
+        least = least.min(f64::from(heap().wrapping_sub(before)) / f64::from(rounds));
         if least < TOLERATED {
             break;
         }
@@ -44,14 +37,11 @@ cuda_test!(
     2,
     "",
     "clear",
-    fn no_kind_of_work_grows_the_heap_but_for_a_forced_routes_hand_overs() {
+    fn no_kind_of_work_grows_the_heap() {
         let leak = || std::mem::forget(std::hint::black_box(Box::new(0u8)));
-        assert!(growth(&leak, 0.0) > TOLERATED, "the measure sees the least leak");
+        assert!(growth(&leak) > TOLERATED, "the measure sees the least leak");
         let list = std::cell::RefCell::new(Vec::new());
-        assert!(
-            growth(&|| list.borrow_mut().push(0u128), 0.0) > TOLERATED,
-            "and a list that grows"
-        );
+        assert!(growth(&|| list.borrow_mut().push(0u128)) > TOLERATED, "and a list that grows");
 
         let (engine, a, b) = setup_with(Engine::builder().route(Route::Staged));
         let (peer, c, d) = setup_with(Engine::builder().route(Route::CudaPeer));
@@ -72,20 +62,19 @@ cuda_test!(
         let on_a_thread = || std::thread::scope(|scope| _ = scope.spawn(|| copy(&peer, &w, &z)));
         let (free, e, f) = setup();
         let [u, v] = [&e, &f].map(|gpu| gpu.alloc::<u8>(2 * MIB).unwrap().slice(..64).unwrap());
-        let lost = lost_in_hand_overs();
-        let kinds: [(&str, f64, &dyn Fn()); 10] = [
-            ("a short upload", 0.0, &|| _ = x.write(&data).unwrap()),
-            ("a short download", 0.0, &|| _ = x.to_vec().unwrap()),
-            ("a staged copy", 0.0, &|| copy(&engine, &x, &y)),
-            ("a peer copy", lost, &|| copy(&peer, &w, &z)),
-            ("a peer copy through a bounce buffer", lost, &|| copy(&peer, &w, &plain)),
-            ("a peer copy on a new thread", lost, &on_a_thread),
-            ("a short copy with no route forced", 0.0, &|| copy(&free, &u, &v)),
-            ("a copy to a new buffer", 0.0, &|| copy(&engine, &x, &b.alloc(KIB).unwrap())),
-            ("a rectangle", 0.0, &rectangle),
-            ("a batch", 0.0, &batch),
+        let kinds: [(&str, &dyn Fn()); 10] = [
+            ("a short upload", &|| _ = x.write(&data).unwrap()),
+            ("a short download", &|| _ = x.to_vec().unwrap()),
+            ("a staged copy", &|| copy(&engine, &x, &y)),
+            ("a peer copy", &|| copy(&peer, &w, &z)),
+            ("a peer copy through a bounce buffer", &|| copy(&peer, &w, &plain)),
+            ("a peer copy on a new thread", &on_a_thread),
+            ("a short copy with no route forced", &|| copy(&free, &u, &v)),
+            ("a copy to a new buffer", &|| copy(&engine, &x, &b.alloc(KIB).unwrap())),
+            ("a rectangle", &rectangle),
+            ("a batch", &batch),
         ];
-        let found = kinds.map(|(kind, known, work)| (kind, growth(work, known)));
+        let found = kinds.map(|(kind, work)| (kind, growth(work)));
         assert!(found.iter().all(|&(_, bytes)| bytes < TOLERATED), "bytes per round: {found:.1?}");
     }
 );

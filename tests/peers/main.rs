@@ -45,9 +45,9 @@ mod growth;
 #[cfg(feature = "cuda")]
 mod hardware;
 #[cfg(feature = "cuda")]
-mod leak;
-#[cfg(feature = "cuda")]
 mod pointers;
+#[cfg(feature = "cuda")]
+mod streams;
 #[cfg(feature = "cuda")]
 mod trust;
 

@@ -232,3 +232,90 @@ cuda_test!(
         assert_same(&app.download(), &data);
     }
 );
+
+cuda_test!(
+    2,
+    "",
+    "",
+    fn a_buffer_is_acquired_once_however_often_it_is_copied() {
+        let (engine, a, b) = setup();
+        assert_eq!(route_between(&engine, &a, &b), Route::CudaPeer);
+        let calls = || {
+            ["Acquire", "Release"].map(|to| count(&format!("clEnqueue{to}ExternalMemObjectsKHR")))
+        };
+        eventually("the probe's buffers are gone", || calls()[0] == calls()[1]);
+        let (before, [x, y]) = (calls()[0], [&a, &b].map(|gpu| gpu.alloc::<u8>(2 * MIB).unwrap()));
+        for len in [1, KIB, 2 * MIB] {
+            let copy = engine.copy(&x.slice(..len).unwrap(), &y.slice(..len).unwrap()).unwrap();
+            assert_eq!(copy.wait().unwrap().route, Route::CudaPeer);
+        }
+        assert_eq!(calls(), [before + 2, before]);
+    }
+);
+
+/// The route goes staged if one launch of the probe does nothing, as if its kernel had used a cache.
+fn assert_a_stale_kernel_is_found() {
+    let (engine, a, b) = setup();
+    assert_eq!(route_between(&engine, &a, &b), Route::Staged);
+    assert_one_warning("each other's writes");
+}
+
+cuda_test!(
+    2,
+    "",
+    "drop NDRangeKernel device=0 nth=4",
+    fn a_pair_is_staged_if_cuda_misses_a_kernels_writes_in_a_later_round() {
+        assert_a_stale_kernel_is_found();
+    }
+);
+
+cuda_test!(
+    2,
+    "",
+    "drop NDRangeKernel device=1 nth=15",
+    fn a_pair_is_staged_if_a_kernel_misses_cudas_writes_in_a_later_round() {
+        assert_a_stale_kernel_is_found();
+    }
+);
+
+cuda_test!(
+    2,
+    "",
+    "set platform Another Driver",
+    fn a_driver_with_no_row_for_it_shares_nothing_with_cuda() {
+        assert_eq!(routes_both_ways(Engine::builder()), [Route::Staged; 2]);
+        assert_eq!((count("import"), warnings()), (0, vec![]));
+    }
+);
+
+cuda_test!(
+    2,
+    "",
+    "",
+    fn an_estimate_waits_for_the_probe() {
+        let (engine, a, b) = setup();
+        assert_eq!(engine.estimate(&a, &b, 4 * MIB).unwrap().route, Route::CudaPeer);
+    }
+);
+
+cuda_test!(
+    2,
+    "",
+    "",
+    fn a_batch_stages_until_the_probe_has_passed_and_reports_the_route_of_most_of_its_bytes() {
+        let (engine, a, b) = setup();
+        let [x, y, near] = [&a, &b, &a].map(|gpu| gpu.alloc::<u8>(4 * MIB).unwrap());
+        let prepared = |near_len| {
+            let mut batch = engine.batch();
+            batch.copy(&x, 0..MIB, &y, 0).unwrap();
+            batch.copy(&x, 0..near_len, &near, 0).unwrap();
+            batch.prepare().unwrap()
+        };
+        let (early, early_local) = (prepared(0), prepared(2 * MIB));
+        assert_eq!(early.run().unwrap().route, Route::Staged);
+        eventually("the batch takes the peer route", || {
+            early.run().unwrap().route == Route::CudaPeer
+        });
+        assert_eq!(early_local.run().unwrap().route, Route::Local);
+    }
+);

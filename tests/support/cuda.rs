@@ -107,6 +107,14 @@ impl CudaApp {
         });
     }
 
+    /// Enqueues an upload to byte `at`, which the stand-in holds back until it is told `clear`.
+    pub fn begin_held_upload(&self, at: usize, data: &[u8]) {
+        cuda_tell("hold nth=1");
+        self.within(|stream| unsafe {
+            cuMemcpyHtoDAsync_v2(self.address + at as u64, data.as_ptr().cast(), data.len(), stream)
+        });
+    }
+
     pub fn download(&self) -> Vec<u8> {
         let mut data = vec![0; self.len];
         self.within(|stream| unsafe {

@@ -38,7 +38,6 @@ pub fn on_pocl(command: &mut Command) -> &mut Command {
         "CLFERRY_ROUTE",
         "CLFERRY_PEER",
         "CLFERRY_COMPRESS",
-        "CLFERRY_LEAK_MIB",
     ] {
         command.env_remove(name);
     }

@@ -149,11 +149,6 @@ impl EngineBuilder {
         {
             settings.peer_policy = PeerPolicy::Never;
         }
-        let number = |text: &str| {
-            text.trim().parse().map_err(|_| Error::Invalid(format!("'{text}' is no whole number")))
-        };
-        settings.leak_mib =
-            from_environment("CLFERRY_LEAK_MIB", number)?.unwrap_or(settings.leak_mib);
         let named = || std::env::var_os("CLFERRY_TRACE").filter(|name| !name.is_empty());
         settings.trace = settings.trace.or_else(|| named().map(PathBuf::from));
         Core::start(&settings).map(Engine)

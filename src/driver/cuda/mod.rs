@@ -7,7 +7,7 @@
 macro_rules! cu {
     ($gpu:expr, $name:ident($($arg:expr),* $(,)?)) => {{
         // SAFETY: see the module's comment.
-let call = || unsafe { cudarc::driver::sys::$name($($arg),*) };
+        let call = || unsafe { cudarc::driver::sys::$name($($arg),*) };
         $crate::driver::cuda::call($gpu, stringify!($name), call)
     }};
 }
@@ -33,7 +33,20 @@ use crate::base::error::{Error, Result};
 
 #[inline]
 fn call(gpu: &DeviceInfo, name: &'static str, function: impl FnOnce() -> CUresult) -> Result<()> {
-    crate::base::process::refuse_if_forked().and_then(|()| check(gpu, name, function()))
+    crate::base::process::refuse_if_forked().and_then(|()| check(gpu, name, relaxed(function)))
+}
+
+/// Makes a call in the relaxed capture mode, and then restores the thread's own. In the default mode,
+/// a query or an allocation on any thread breaks a graph that the app is capturing.
+#[inline]
+fn relaxed(function: impl FnOnce() -> CUresult) -> CUresult {
+    let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+    // SAFETY: the driver swaps the value with the thread's.
+    let mut swap = || unsafe { sys::cuThreadExchangeStreamCaptureMode(&raw mut mode) };
+    let has_swapped = swap() == CUresult::CUDA_SUCCESS;
+    let code = function();
+    has_swapped.then(swap);
+    code
 }
 
 #[inline]
@@ -84,7 +97,9 @@ pub fn enumerate() -> Vec<DeviceInfo> {
         return Vec::new();
     }
     let (asking, mut count, mut version) = (&DeviceInfo::named("CUDA", DeviceKind::Gpu), 0, 0);
-    if cu!(asking, cuDriverGetVersion(&raw mut version)).is_ok() && version < OLDEST_DRIVER {
+    // SAFETY: every driver has this function, which is not true of those that `cu!` calls.
+    let asked = unsafe { sys::cuDriverGetVersion(&raw mut version) };
+    if asked == CUresult::CUDA_SUCCESS && version < OLDEST_DRIVER {
         let [found, needed] = [version, OLDEST_DRIVER].map(version_text);
         log::warn!("carrying on without CUDA: the driver is for {found}, and {needed} is needed");
         return Vec::new();
@@ -131,9 +146,4 @@ fn describe_gpu(asking: &DeviceInfo, ordinal: i32, version: i32) -> Result<Devic
 pub fn can_access(from: &DeviceInfo, to: &DeviceInfo) -> bool {
     let mut can = 0;
     cu!(from, cuDeviceCanAccessPeer(&raw mut can, ordinal(from), ordinal(to))).is_ok() && can != 0
-}
-
-/// The bytes of host memory that this process has lost in handing buffers to CUDA and back.
-pub fn leaked() -> usize {
-    super::opencl::Ownership::leaked()
 }

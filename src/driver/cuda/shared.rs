@@ -9,12 +9,12 @@ use super::{Context, Range, ordinal, warn};
 use crate::base::error::Result;
 use crate::base::sync::lock;
 use crate::driver::info::DeviceInfo;
-use crate::driver::opencl::{self, Mem, Ownership, QueueRole};
+use crate::driver::opencl::{self, Mem, Ownership};
 
 /// CUDA's side of the memory.
 pub struct Shared {
     pub context: Arc<Context>,
-    /// Tracks which API has the imported `cl_mem`. A sub-buffer cannot be handed over by itself.
+    /// It is there if OpenCL has imported the memory.
     ownership: Option<Ownership>,
     /// Zero until it is reserved.
     address: u64,
@@ -24,7 +24,7 @@ pub struct Shared {
     granted: Mutex<Vec<i32>>,
 }
 
-/// The memory as both APIs see it. OpenCL keeps it acquired, except during a peer copy.
+/// The memory as both APIs see it. OpenCL keeps it acquired, during CUDA's copies too.
 pub struct Imported {
     pub mem: Mem,
     pub shared: Shared,
@@ -61,13 +61,9 @@ impl Shared {
         Ok(granule.max(1))
     }
 
-    pub fn ownership(&self) -> &Ownership {
-        self.ownership.as_ref().expect("it is there from the import to the drop")
-    }
-
     /// Whether everyone else has released the imported `cl_mem`.
     pub fn is_last_reference(&self) -> bool {
-        self.ownership().is_last()
+        self.ownership.as_ref().is_none_or(Ownership::is_last)
     }
 
     /// Lets a GPU read and write the memory. Peer access between contexts does not cover it.
@@ -165,8 +161,7 @@ impl Imported {
         let (shared, descriptor) =
             Shared::allocate(cuda, len.next_multiple_of(Shared::granule(cuda.gpu)?))?;
         let mut imported = Self { mem: Mem::import(into, descriptor, len)?, shared };
-        let ownership = imported.shared.ownership.insert(Ownership::new(into, &imported.mem)?);
-        ownership.hand_over(&*into.queue(QueueRole::HandOver)?, true)?;
+        imported.shared.ownership = Some(Ownership::acquire(into, &imported.mem)?);
         Ok(imported)
     }
 }

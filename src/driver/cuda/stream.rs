@@ -4,11 +4,13 @@ use std::marker::PhantomData;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUevent, CUevent_flags, CUresult, CUstream, CUstream_flags};
+use cudarc::driver::sys::{
+    self, CUevent, CUevent_flags, CUresult, CUstream, CUstream_flags, CUstreamCaptureStatus,
+};
 
 use super::context::Handle;
-use super::{Context, Memory, Range, check, ordinal, warn};
-use crate::base::error::Result;
+use super::{Context, Memory, Range, check, ordinal, relaxed, warn};
+use crate::base::error::{Error, Result};
 use crate::driver::cache::Cached;
 use crate::driver::info::DeviceInfo;
 use crate::driver::span::Span;
@@ -34,7 +36,8 @@ impl Event {
 
     fn has_passed(&self) -> Result<bool> {
         // SAFETY: the event is live.
-        self.1.within(|| match unsafe { sys::cuEventQuery(self.0 as CUevent) } {
+        let query = || unsafe { sys::cuEventQuery(self.0 as CUevent) };
+        self.1.within(|| match relaxed(query) {
             CUresult::CUDA_ERROR_NOT_READY => Ok(false),
             code => check(self.1.1, "cuEventQuery", code).map(|()| true),
         })
@@ -162,16 +165,27 @@ pub struct AppStream {
 }
 
 /// A point in an app's stream.
-pub struct Mark(Event, #[allow(dead_code, reason = "it outlives the event")] Arc<Context>);
+#[derive(Clone)]
+pub struct Mark(Arc<Event>, #[allow(dead_code, reason = "it outlives the event")] Arc<Context>);
 
 impl AppStream {
-    /// The end of the work that is in the stream now.
+    /// The end of the work that is in the stream now. Only the thread that made the app's call may
+    /// ask, since the handle of the per-thread stream names the caller's own.
     pub fn mark(&self) -> Result<Mark> {
         let (context, event) = (&self.context, Event::create(self.context.handle)?);
-        context
-            .handle
-            .within(|| cu!(context.gpu, cuEventRecord(event.0 as CUevent, self.raw as CUstream)))?;
-        Ok(Mark(event, context.clone()))
+        let (stream, idle) =
+            (self.raw as CUstream, CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE);
+        context.handle.within(|| {
+            let mut status = idle;
+            cu!(context.gpu, cuStreamIsCapturing(stream, &raw mut status))?;
+            if status != idle {
+                let problem =
+                    "the CUDA stream is being captured, and a graph cannot hold a transfer";
+                return Err(Error::Invalid(problem.into()));
+            }
+            cu!(context.gpu, cuEventRecord(event.0 as CUevent, stream))
+        })?;
+        Ok(Mark(event.into(), context.clone()))
     }
 }
 

@@ -140,7 +140,7 @@ impl<'a> Commands<'a> {
             return self.copy_host(pixels, rect.offset, host, to_device);
         }
         if let Some(image) = &mem.image {
-            let ([origin, region], start) = (image.pixels_of(rect), host.start().cast());
+            let ((origin, region), start) = (image.pixels_of(rect), host.start().cast());
             let (mem, at, size) = (mem.raw(), origin.as_ptr(), region.as_ptr());
             return match to_device {
                 true => enqueue!(self, clEnqueueWriteImage(mem, 0, at, size, 0, 0, start)),
@@ -162,7 +162,8 @@ impl<'a> Commands<'a> {
         }
     }
 
-    /// As `copy_rect_host`, with the packed bytes in another buffer.
+    /// As `copy_rect_host`, with the packed bytes at the start of another buffer. An image's copy must
+    /// have them there, since ROCm rounds the buffer's offset down to a multiple of 2 or 4.
     pub fn pack_rect(
         &mut self,
         mem: &Mem,
@@ -177,7 +178,7 @@ impl<'a> Commands<'a> {
         }
         let packed = packed.checked(0, rect.bytes());
         if let Some(image) = &mem.image {
-            let [origin, region] = image.pixels_of(rect);
+            let (origin, region) = image.pixels_of(rect);
             let (mem, at, size) = (mem.raw(), origin.as_ptr(), region.as_ptr());
             return match to_device {
                 true => enqueue!(self, clEnqueueCopyBufferToImage(packed, mem, 0, at, size)),

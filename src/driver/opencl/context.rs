@@ -24,8 +24,6 @@ pub enum QueueRole {
     Read,
     Write,
     Compute,
-    /// For passing shared memory to and from CUDA. These queues hold nothing else.
-    HandOver,
 }
 
 /// When this many queues of one role are busy, further work shares them.
@@ -50,7 +48,7 @@ pub struct Context {
     pub(super) kernels: Mutex<Kernels>,
 
     pub bounce_buffers: Cache<crate::driver::cuda::Imported>,
-    queues: [Mutex<Vec<Arc<Queue>>>; 4],
+    queues: [Mutex<Vec<Arc<Queue>>>; 3],
     /// Held while callers' closures set kernel arguments, which is not thread-safe.
     pub launching: Mutex<()>,
     handle: Handle,

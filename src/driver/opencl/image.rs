@@ -53,17 +53,18 @@ impl ImageLayout {
         self.slice_pitch * self.size[2]
     }
 
-    /// The origin and the region of a rectangle of the image's bytes.
-    pub(super) fn pixels_of(&self, Rect { offset, size, .. }: Rect) -> [[usize; 3]; 2] {
+    /// The origin and the region of a rectangle of the image's bytes. A driver reads the level of a
+    /// mipmapped 3D image or 2D array from the origin's fourth word.
+    pub(super) fn pixels_of(&self, Rect { offset, size, .. }: Rect) -> ([usize; 4], [usize; 3]) {
         let (x, y) = (offset % self.row_pitch, offset % self.slice_pitch / self.row_pitch);
         assert!(x.is_multiple_of(self.pixel_size) && size[0].is_multiple_of(self.pixel_size));
-        let origin = [x / self.pixel_size, y, offset / self.slice_pitch];
+        let origin = [x / self.pixel_size, y, offset / self.slice_pitch, 0];
         let region = [size[0] / self.pixel_size, size[1], size[2]];
         // Some drivers check no bounds.
         assert!(
             (0..3).all(|axis| origin[axis] + region[axis] <= self.size[axis]),
             "command outside its image"
         );
-        [origin, region]
+        (origin, region)
     }
 }

@@ -89,7 +89,8 @@ impl Context {
         // SAFETY: the driver has just handed us this reference.
         let program = unsafe { Handle::own(raw, Kind::Program, info) };
         // With no `-cl-std`, a driver takes the latest OpenCL C 1.x that it has. Clover has only 1.1.
-        let options = CString::new(defines).unwrap_or_default();
+        let options = format!("{defines} {}", info.quirks.build_options);
+        let options = CString::new(options.trim()).unwrap_or_default();
         cl!(info, clBuildProgram(raw, 1, &raw const device, options.as_ptr(), None, null_mut()))
             .inspect_err(|_| {
                 let log = cl_bytes!(info, clGetProgramBuildInfo(raw, device, CL_PROGRAM_BUILD_LOG));

@@ -49,7 +49,7 @@ numbers!(i32: "int" 1, u32: "uint" 2, i64: "long" 3, u64: "ulong" 4, f32: "float
 /// An operation on an element type that is known only at run time.
 #[derive(Clone, Copy)]
 pub struct Arithmetic {
-    reduction: Reduction,
+    pub reduction: Reduction,
     pub element: usize,
     pub data_type: u32,
     reducer: fn(Reduction, &Arc<Core>, &Arc<Scratch>) -> Result<Reducer>,

@@ -373,8 +373,10 @@ impl Channel {
             && self.ended.is_none()
             && matches!((&step.arrival, step.packing.poll()), (Some(Ok(())), Some(Ok(_))))
         {
+            // The packing has waited for the streams of the received pieces too.
+            let plan = self.unpacking_plan(resources);
             step.unpacking =
-                Some(self.unpacking_plan(resources).and_then(|plan| resources.core.submit(plan)));
+                Some(plan.and_then(|plan| resources.core.submit_marked(plan, Vec::new())));
         }
         match self.outcome_of(&step) {
             None => self.step = Some(step),

@@ -46,7 +46,7 @@ pub fn can_carry(region: &Region) -> bool {
         && gpu_of(region).is_some()
         && region.is_contiguous()
         && region.len() >= MIN_MESSAGE_LEN
-        && core.scheduler.resources.leak_limit.allows_at(&[&region.storage])
+        && region.storage.suits_cuda()
 }
 
 fn slots_in(shared: Shared, count: usize, len: usize) -> SlotSet {
@@ -95,7 +95,7 @@ impl DeviceSlots {
     pub fn sample(&self, core: &Arc<Core>) -> Option<(Slot, TransferGroup, Vec<u8>)> {
         let (slot, sample) = (self.slots()?.take(Sample::LEN)?, Sample::fresh());
         let mut host = Slot::on_heap(Sample::LEN).ok()?;
-        host.fill(bytemuck::cast_slice(&sample.words().collect::<Vec<_>>()));
+        host.fill(bytemuck::cast_slice(&sample.words(Sample::LEN).collect::<Vec<_>>()));
         let transfers =
             TransferGroup::of([core.copy("a probe", Move::linear(&host.region, &slot.region))]);
         let uuid = slot.region.storage.info()?.uuid.as_deref().unwrap_or_default();

@@ -170,11 +170,13 @@ impl Remote {
                     &outgoing.at(turn % outgoing.count(), outgoing.len),
                     false,
                 )?;
-                let queues = pieces
-                    .iter()
-                    .flat_map(|own| own.iter())
-                    .filter_map(|piece| piece.1.queue.as_ref());
-                queues.for_each(|queue| moves.add_queue(queue));
+                // A step follows the queues and streams of the pieces that it receives, too.
+                for (_, piece) in pieces.iter().flat_map(|own| own.iter()) {
+                    piece.queue.iter().for_each(|queue| moves.add_queue(queue));
+                    if !piece.storage.streams.is_empty() {
+                        moves.position(&piece.storage, 0);
+                    }
+                }
             }
         }
         Ok(Plans { packing: moves.map(|moves| Exchange::of(&self.core, moves).into()), accesses })

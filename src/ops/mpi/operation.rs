@@ -58,7 +58,8 @@ impl Envelope {
 }
 
 impl Operation {
-    pub fn new(region: Region, write: bool) -> Result<Self> {
+    pub fn new(mut region: Region, write: bool) -> Result<Self> {
+        region.marks = region.storage.mark_streams().collect::<Result<_>>()?;
         let _reservation = region.reserve(write)?;
         Ok(Self {
             region,

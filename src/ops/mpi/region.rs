@@ -9,6 +9,7 @@ use crate::api::buffer::{Buffer, Endpoint, HostBuffer, Sealed};
 use crate::base::error::{Error, Result};
 use crate::core::Core;
 use crate::core::moves::Move;
+use crate::driver::cuda::Mark;
 use crate::driver::opencl::{Event, Queue};
 use crate::driver::rect::Rect;
 use crate::memory::access::Access;
@@ -31,6 +32,8 @@ pub struct Region {
     pub(super) core: Arc<Core>,
     /// The app's queue whose earlier work comes first.
     pub(super) queue: Option<Arc<Queue>>,
+    /// Where the app's CUDA streams stood when the message was posted. Its copies wait for these.
+    pub(super) marks: Vec<Mark>,
 }
 
 impl Region {
@@ -64,7 +67,7 @@ impl Region {
 
     pub(crate) fn within(extent: &Extent, rect: Option<Rect>) -> Self {
         let (storage, core) = (extent.region.storage.clone(), extent.core.clone());
-        Self { queue: storage.app_queue().cloned(), storage, rect, core }
+        Self { queue: storage.app_queue().cloned(), storage, rect, core, marks: Vec::new() }
     }
 
     /// `count` rows of `width` bytes, from byte `at` of a region. They follow no queue.
@@ -86,6 +89,7 @@ impl Region {
             rect: (width > 0).then_some(rect),
             core: core.clone(),
             queue: None,
+            marks: Vec::new(),
         }
     }
 
@@ -172,7 +176,8 @@ impl Region {
         TransferGroup::of(parts.map(|part| {
             let one = self.move_part(part, &slot.region.storage, done, to_region);
             done += part.bytes();
-            self.core.submit(self.core.prepare_one("message", one, None)?)
+            self.core
+                .submit_marked(self.core.prepare_one("message", one, None)?, self.marks.clone())
         }))
     }
 

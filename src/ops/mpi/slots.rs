@@ -189,6 +189,12 @@ impl Slot {
         unsafe { std::slice::from_raw_parts(self.span().start(), self.len()) }
     }
 
+    /// As `bytes`.
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as above, and nothing reads them either.
+        unsafe { std::slice::from_raw_parts_mut(self.span().start(), self.len()) }
+    }
+
     pub fn fill(&mut self, bytes: &[u8]) {
         // SAFETY: the slice is only read, during this call.
         self.span().copy_from(unsafe { Span::new(bytes.as_ptr().cast_mut(), bytes.len()) });

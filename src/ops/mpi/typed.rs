@@ -89,8 +89,7 @@ impl Communicator {
         self.collective(Collective::AllToAll, ends)
     }
 
-    /// Combines all ranks' sources, element by element, into each destination. What a NaN does in a
-    /// minimum or a maximum is not specified.
+    /// Combines all ranks' sources, element by element, into each destination.
     pub fn all_reduce<T: Number>(
         &self,
         reduction: Reduction,

@@ -13,7 +13,6 @@ use crate::driver::list::devices;
 use crate::memory::pool::Pool;
 use crate::memory::storage::{OnDevice, Place};
 use crate::planner::codec::{ROW_LEN, model};
-use crate::route::leak::LeakLimit;
 use crate::route::task::Resources;
 use crate::route::threads::Threads;
 
@@ -39,7 +38,6 @@ impl Device {
             threads: Threads::new(1),
             trace: None,
             cuda: cuda::Contexts::new(false),
-            leak_limit: LeakLimit::new(0, None),
         };
         Self(Task::new(resources.into()), Context::create(&devices().unwrap()[0]).unwrap().into())
     }

@@ -1,6 +1,6 @@
 //! A stand-in for `libcuda`, for machines with no NVIDIA GPU. It is loaded as the real one is, and
 //! ends the process when a documented rule is broken: the current context, access per direction,
-//! OpenCL's ownership of shared memory, the order of teardown.
+//! the order of teardown.
 //!
 //! `TEST_CUDA` holds settings, separated by spaces. `A>B` is the direction from GPU A to GPU B.
 //!
@@ -34,6 +34,7 @@ macro_rules! driver {
                 return $crate::OUT_OF_MEMORY;
             }
             *$state.counts.entry(stringify!($name)).or_default() += 1;
+            $state.capture.note_call(stringify!($name));
             #[allow(unused_unsafe)]
             let () = unsafe { $body };
             0
@@ -41,6 +42,7 @@ macro_rules! driver {
     )*};
 }
 
+mod capture;
 mod contexts;
 mod memory;
 mod streams;
@@ -65,6 +67,7 @@ pub struct State {
     order: Option<(String, usize)>,
     last_handle: usize,
     counts: BTreeMap<&'static str, i64>,
+    capture: capture::Capture,
     contexts: contexts::Contexts,
     memory: memory::Memory,
     streams: streams::Streams,

@@ -81,11 +81,6 @@ impl Memory {
         assert!(found.kind != Kind::Pooled || found.gpu == gpu, "the pool is open to this GPU");
         if let Kind::Shared(granted) = &found.kind {
             assert!(granted.contains(&gpu), "cuMemSetAccess comes first");
-            assert_eq!(
-                unsafe { *((found.bytes + found.len) as *const u8) },
-                0,
-                "OpenCL has released it"
-            );
         }
         found.bytes + (address - start)
     }

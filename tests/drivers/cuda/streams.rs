@@ -20,6 +20,8 @@ struct Copy {
 #[derive(Default)]
 struct Stream {
     context: usize,
+    /// Nobody made it, and nobody destroys it.
+    is_default: bool,
     waiting: VecDeque<Copy>,
     done: usize,
     /// How many copies were done before one failed.
@@ -28,7 +30,7 @@ struct Stream {
 
 #[derive(Default)]
 pub struct Streams {
-    /// A context's default stream goes by the context's handle.
+    /// A context's default stream goes by the context's handle, and a thread's by that and its number.
     streams: BTreeMap<usize, Stream>,
     /// Each event's context, its stream, and how many of that stream's copies precede it.
     events: BTreeMap<usize, (usize, usize, usize)>,
@@ -36,7 +38,7 @@ pub struct Streams {
 
 impl Streams {
     fn made(&self) -> impl Iterator<Item = usize> {
-        let streams = self.streams.iter().filter(|(handle, stream)| **handle != stream.context);
+        let streams = self.streams.iter().filter(|(_, stream)| !stream.is_default);
         streams.map(|(_, stream)| stream.context).chain(self.events.values().map(|event| event.0))
     }
 
@@ -65,9 +67,14 @@ impl State {
     /// A stream of the current context.
     fn stream(&mut self, handle: usize) -> (usize, &mut Stream) {
         let context = self.contexts.current();
-        let handle = if handle == 0 { context } else { handle };
-        if handle == context {
-            self.streams.streams.entry(handle).or_insert(Stream { context, ..Stream::default() });
+        let (is_default, handle) = match handle {
+            0 => (true, context),
+            2 => (true, context | (unsafe { libc::gettid() } as usize) << 32),
+            _ => (false, handle),
+        };
+        if is_default {
+            let stream = Stream { context, is_default, ..Stream::default() };
+            self.streams.streams.entry(handle).or_insert(stream);
         }
         let stream = self.streams.streams.get_mut(&handle).expect("the stream is alive");
         assert_eq!(stream.context, context, "the stream's context is current");
@@ -154,6 +161,11 @@ driver! {
     fn cuStreamSynchronize(state, stream: usize) {
         let stream = state.stream(stream).0;
         assert!(state.run(stream, usize::MAX), "this would block for ever");
+    }
+    fn cuCtxSynchronize(state) {
+        let (context, streams) = (state.contexts.current(), state.streams.streams.iter());
+        let own: Vec<_> = streams.filter(|(_, stream)| stream.context == context).map(|(&handle, _)| handle).collect();
+        assert!(own.into_iter().all(|stream| state.run(stream, usize::MAX)), "this would block for ever");
     }
     fn cuEventCreate(state, event: *mut usize, _flags: u32) {
         *event = state.handle();

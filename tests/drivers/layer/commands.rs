@@ -141,11 +141,13 @@ impl Command<'_> {
 
 /// Defines and installs the commands that need nothing but the rules.
 macro_rules! plain_commands {
-    ($($name:ident($($arg:ident: $kind:ty),*) $(blocks $block:ident)? $(host $host:ident)? moves $size:expr, uses $uses:expr;)*) => {
+    ($($name:ident($($arg:ident: $kind:ty),*) $(blocks $block:ident)? $(host $host:ident)? $(origin $origin:ident)? $(offset $offset:ident)? moves $size:expr, uses $uses:expr;)*) => {
         $(extern "C" fn $name(queue: Raw, $($arg: $kind,)* waits: u32, list: *const Raw, out: *mut Raw) -> i32 {
             let blocking = false $(|| $block != 0)?;
             $(let $block = 0;)?
             $(host_memory::touch(queue, $host as usize, $size);)?
+            $(persona::note_level($origin);)?
+            $(let $offset = persona::image_copy_offset(queue, $offset);)?
             let command = Command { call: stringify!($name), queue, size: $size, uses: &$uses, blocking };
             command.run(waits, list, out, |waits, list, out| next!($name(queue, $($arg,)* waits, list, out)))
         })*
@@ -182,13 +184,13 @@ plain_commands! {
         src_row: usize, src_slice: usize, dst_row: usize, dst_slice: usize)
         moves volume(region), uses [(src, false), (dst, true)];
     clEnqueueReadImage(mem: Raw, block: u32, at: Triple, region: Triple, row: usize, slice: usize, to: Raw)
-        blocks block moves volume(region), uses [(mem, false)];
+        blocks block origin at moves volume(region), uses [(mem, false)];
     clEnqueueWriteImage(mem: Raw, block: u32, at: Triple, region: Triple, row: usize, slice: usize, from: Bytes)
-        blocks block moves volume(region), uses [(mem, true)];
+        blocks block origin at moves volume(region), uses [(mem, true)];
     clEnqueueCopyImageToBuffer(src: Raw, dst: Raw, from: Triple, region: Triple, to: usize)
-        moves volume(region), uses [(src, false), (dst, true)];
+        origin from offset to moves volume(region), uses [(src, false), (dst, true)];
     clEnqueueCopyBufferToImage(src: Raw, dst: Raw, from: usize, to: Triple, region: Triple)
-        moves volume(region), uses [(src, false), (dst, true)];
+        origin to offset from moves volume(region), uses [(src, false), (dst, true)];
     clEnqueueNDRangeKernel(kernel: Raw, dimensions: u32, at: Triple, global: Triple, local: Triple)
         moves 0, uses [];
     clEnqueueMigrateMemObjects(mems: u32, which: *const Raw, flags: u64) moves 0, uses [];

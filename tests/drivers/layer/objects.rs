@@ -1,6 +1,6 @@
 //! Counts the references that the program holds, and lets the making and setting up of objects fail.
 
-use std::ffi::{c_char, c_void};
+use std::ffi::{CStr, CString, c_char, c_void};
 use std::ptr::null_mut;
 
 use opencl_sys::cl_icd::cl_icd_dispatch;
@@ -73,7 +73,13 @@ extern "C" fn build_program(
     if crate::rules::setting("no-compiler").is_some() {
         return CL_BUILD_PROGRAM_FAILURE;
     }
-    next!(clBuildProgram(program, n, devices, options, notify, data))
+    // PoCL would refuse Intel's option.
+    const PAST_4_GIB: &str = "-cl-intel-greater-than-4GB-buffer-required";
+    let options = if options.is_null() { c"" } else { unsafe { CStr::from_ptr(options) } };
+    let options = options.to_str().unwrap();
+    count("builds past 4 GiB", options.contains(PAST_4_GIB).into());
+    let options = CString::new(options.replace(PAST_4_GIB, "")).unwrap();
+    next!(clBuildProgram(program, n, devices, options.as_ptr(), notify, data))
 }
 
 extern "C" fn set_argument(kernel: Raw, index: u32, len: usize, value: *const c_void) -> i32 {

@@ -176,6 +176,7 @@ extern "C" fn function(platform: Raw, name: *const c_char) -> Raw {
         b"clEnqueueAcquireExternalMemObjectsKHR" => hand_over::<1> as Raw,
         b"clEnqueueReleaseExternalMemObjectsKHR" => hand_over::<0> as Raw,
         b"clEnqueueCopyBufferP2PAMD" => amd_copy as Raw,
+        b"clGetMemAllocInfoINTEL" if setting("usm").is_some() => persona::usm_info as Raw,
         _ => next!(clGetExtensionFunctionAddressForPlatform(platform, name)),
     }
 }

@@ -12,6 +12,8 @@
 //! | `most BYTES` | the largest allocation |
 //! | `shadow` | `USE_HOST_PTR` buffers are copies, brought into step only by maps |
 //! | `fussy` | rectangle commands give `CL_INVALID_VALUE` |
+//! | `mipmaps` | every image has four levels; the fourth words of origins add up in the count `levels` |
+//! | `usm` | every odd address is Intel's USM on the device |
 //! | `lazy` | no command runs until its queue is flushed |
 //! | `broken` | a first platform that answers every question with an error |
 //! | `peaks` | prints at exit how many objects were live at once |
@@ -24,6 +26,7 @@ use std::sync::Mutex;
 use opencl_sys::cl_icd::cl_icd_dispatch;
 use opencl_sys::*;
 
+use crate::commands::queue_info;
 use crate::peers::amd_peers;
 use crate::rules::{count, setting};
 use crate::{Raw, answer, put};
@@ -72,6 +75,31 @@ pub fn is_gpu(device: usize) -> bool {
 
 pub fn platform_of(device: usize) -> String {
     setting(&format!("platform-{device}")).or_else(|| setting("platform")).unwrap_or_default()
+}
+
+/// Reads the level as a driver does for a mipmapped 3D image.
+pub fn note_level(origin: *const usize) {
+    if setting("mipmaps").is_some() {
+        count("levels", unsafe { *origin.add(3) }.min(1000) as i64);
+    }
+}
+
+/// The buffer offset that a copy to or from an image really uses. ROCm drops its remainder.
+pub fn image_copy_offset(queue: Raw, offset: usize) -> usize {
+    let is_rocm = platform_of(index_of(queue_info(queue, CL_QUEUE_DEVICE))).contains("AMD");
+    if is_rocm { offset & !3 } else { offset }
+}
+
+pub extern "C" fn usm_info(
+    _context: Raw,
+    address: usize,
+    _what: u32,
+    room: usize,
+    to: Raw,
+    size: *mut usize,
+) -> i32 {
+    let kind = if address % 2 == 1 { CL_MEM_TYPE_DEVICE_INTEL } else { CL_MEM_TYPE_UNKNOWN_INTEL };
+    answer(&kind.to_ne_bytes(), room, to, size)
 }
 
 thread_local! {
@@ -168,7 +196,15 @@ extern "C" fn device_info(device: Raw, what: u32, room: usize, to: Raw, size: *m
     answer(&value, room, to, size)
 }
 
+extern "C" fn image_info(image: Raw, what: u32, room: usize, to: Raw, size: *mut usize) -> i32 {
+    match what == CL_IMAGE_NUM_MIP_LEVELS && setting("mipmaps").is_some() {
+        true => answer(&4u32.to_ne_bytes(), room, to, size),
+        false => next!(clGetImageInfo(image, what, room, to, size)),
+    }
+}
+
 pub fn install(table: &mut cl_icd_dispatch) {
+    table.clGetImageInfo = Some(image_info);
     table.clGetPlatformIDs = Some(platforms);
     table.clGetDeviceIDs = Some(devices);
     table.clGetPlatformInfo = Some(platform_info);

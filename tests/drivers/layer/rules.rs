@@ -52,7 +52,8 @@ pub fn count(name: &'static str, change: i64) {
 /// Prints the most of each kind of object that were live at once, as `peak NAME COUNT`.
 pub extern "C" fn print_peaks() {
     let peaks = PEAKS.lock().unwrap();
-    for name in ["contexts", "queues", "mems", "code", "events", "maps"] {
+    let levels = setting("mipmaps").map(|_| "levels");
+    for name in ["contexts", "queues", "mems", "code", "events", "maps"].into_iter().chain(levels) {
         eprintln!("peak {name} {}", peaks.get(name).unwrap_or(&0));
     }
 }

@@ -4,6 +4,7 @@
 
 use std::collections::VecDeque;
 
+use super::float_keys::FloatKeys;
 use super::{Collective, Job};
 use crate::base::error::Result;
 use crate::memory::region::Region as MemoryRegion;
@@ -71,14 +72,20 @@ impl ByMpi {
         // The chunk's bytes of each part lie one after the other in a slot.
         let copy = |end: usize, at: usize, slot: &Slot, is_due: bool| {
             let (region, len) = ([&job.src, &job.dst][end], len_at(at));
-            let rows = Region::rows(&comm.core, region, at, [len, parts[end]], job.part);
+            let mut rows = Region::rows(&comm.core, region, at, [len, parts[end]], job.part);
             if is_due {
+                rows.marks.clone_from(&job.marks);
                 rows.copy_chunk(0, &slot.prefix(len * parts[end]), end == 1)
             } else {
                 TransferGroup::of([])
             }
         };
-        let start = |at: usize, slots: [Slot; 2]| {
+        let keys = match job.collective {
+            Collective::AllReduce(arithmetic) => FloatKeys::of(arithmetic),
+            _ => None,
+        };
+        let start = |at: usize, mut slots: [Slot; 2]| {
+            keys.inspect(|keys| keys.encode(&mut slots[0].bytes_mut()[..len_at(at)]));
             let (len, [src, dst]) = (len_at(at), slots.each_ref().map(|slot| slot.span().start()));
             let call = match job.collective {
                 Collective::Broadcast { root } => Call {
@@ -89,7 +96,8 @@ impl ByMpi {
                 Collective::AllGather => Call { src, dst, ..Call::new(CallKind::AllGather, len) },
                 Collective::AllToAll => Call { src, dst, ..Call::new(CallKind::AllToAll, len) },
                 Collective::AllReduce(own) => {
-                    let (data_type, operation) = (own.data_type, own.operation());
+                    let (data_type, operation) =
+                        (keys.map_or(own.data_type, FloatKeys::data_type), own.operation());
                     Call {
                         src,
                         dst,
@@ -126,7 +134,12 @@ impl ByMpi {
                 let next = match stage {
                     Stage::Reading(_, slots) if has_copied => Stage::WithMpi(start(at, slots)),
                     Stage::WithMpi(mut call) => match call.test() {
-                        Some(slots) => Stage::Writing(copy(1, at, &slots[1], writes), slots),
+                        Some(mut slots) => {
+                            keys.inspect(|keys| {
+                                keys.decode(&mut slots[1].bytes_mut()[..len_at(at)])
+                            });
+                            Stage::Writing(copy(1, at, &slots[1], writes), slots)
+                        }
                         None => Stage::WithMpi(call),
                     },
                     Stage::Writing(_, slots) if has_copied => {

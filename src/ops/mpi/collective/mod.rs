@@ -2,6 +2,7 @@
 
 mod by_messages;
 mod by_mpi;
+mod float_keys;
 
 use std::sync::Arc;
 
@@ -12,6 +13,7 @@ use super::vote::{Ballot, CLOSING, Vote};
 use crate::api::buffer::extent::check_same_length;
 use crate::base::error::{About, Error, Result};
 use crate::base::units::mul;
+use crate::driver::cuda::Mark;
 use crate::driver::opencl::Queue;
 use crate::memory::region::Region as MemoryRegion;
 use crate::memory::reservation::refuse_reserved;
@@ -37,6 +39,8 @@ struct Job {
     collective: Collective,
     src: MemoryRegion,
     dst: MemoryRegion,
+    /// Where the app's CUDA streams stood at the call.
+    marks: Vec<Mark>,
     /// The bytes of one rank's part.
     part: usize,
     is_in_place: bool,
@@ -88,8 +92,10 @@ impl Job {
             return Err(Error::source_overlaps(first, second));
         }
         refuse_reserved(&[read, written])?;
+        let marks =
+            src.storage.mark_streams().chain(dst.storage.mark_streams()).collect::<Result<_>>()?;
         queues.iter().try_for_each(|queue| queue.drain())?;
-        Ok(Self { collective, src, dst, part, is_in_place, rank, ranks })
+        Ok(Self { collective, src, dst, marks, part, is_in_place, rank, ranks })
     }
 }
 
