@@ -2,6 +2,7 @@
 
 import gc
 import hashlib
+import itertools
 import os
 import sys
 import threading
@@ -118,6 +119,41 @@ def out_of_order(queue):
     show(back.min())
 
 
+def two_threads(queue):
+    """One thread fills a buffer again and again, and each read must see exactly one fill."""
+    x, back = cl.Buffer(queue.context, 0, 16 << 20), np.zeros(16 << 20, "u1")
+    cl.enqueue_fill_buffer(queue, x, np.uint32(0), 0, x.size)
+    stop = threading.Event()
+
+    def fill():
+        for value in itertools.count(1):
+            cl.enqueue_fill_buffer(queue, x, np.uint32(value), 0, x.size).wait()
+            if stop.wait(value % 8 * 0.005):
+                return
+
+    filler = threading.Thread(target=fill)
+    filler.start()
+    for blocks in [True, False] * 20:
+        cl.enqueue_copy(queue, back, x, is_blocking=blocks).wait()
+        show(np.ptp(back.view("u4")))
+    stop.set()
+    filler.join()
+
+
+def blocked_by_another_thread(queue):
+    """A blocking call waits for an event that another thread sets only after its own enqueue."""
+    x, gate, back = cl.Buffer(queue.context, 0, N), cl.UserEvent(queue.context), np.ones(N, "u1")
+    cl.enqueue_fill_buffer(queue, x, np.uint8(7), 0, N)
+
+    def enqueue_and_open():
+        cl.enqueue_marker(queue)
+        gate.set_status(COMPLETE)
+
+    threading.Timer(0.1, enqueue_and_open).start()
+    cl.enqueue_copy(queue, back, x, wait_for=[gate])
+    show(back.min(), back.max())
+
+
 def events(queue):
     timed = cl.CommandQueue(queue.context, properties=PROPERTIES.PROFILING_ENABLE)
     x, host = cl.Buffer(queue.context, 0, 64 << 20), np.ones(64 << 20, "u1")
@@ -171,6 +207,23 @@ def long_calls(queue):
         cl.enqueue_copy(queue, x, noise(33 << 20))
         cl.enqueue_copy(queue, back, x)
     show(back)
+
+
+def long_calls_behind_an_event(queue):
+    """The calls must return before any of their reads, or any like them, has been made."""
+    x, back = cl.Buffer(queue.context, 0, 33 << 20), np.zeros(33 << 20, "u1")
+    gate = cl.UserEvent(queue.context)
+    cl.enqueue_fill_buffer(queue, x, np.uint8(7), 0, x.size, wait_for=[gate])
+    reads = [cl.enqueue_copy(queue, back, x, is_blocking=False) for _ in range(3)]
+    gate.set_status(COMPLETE)
+    cl.wait_for_events(reads)
+    show(back)
+
+
+def odd_and_even_addresses(queue):
+    x, host = cl.Buffer(queue.context, 0, N), noise(N + 1)
+    for start in 0, 1:
+        cl.enqueue_copy(queue, x, host[start:][:N])
 
 
 def allocated_by_the_driver(queue):

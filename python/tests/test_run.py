@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import select
 import shutil
 import signal
 import subprocess
@@ -36,6 +37,14 @@ def under(tmp_path):
     return run_under
 
 
+@pytest.fixture(scope="module")
+def c_program(tmp_path_factory):
+    built = tmp_path_factory.mktemp("c") / "program"
+    done = run("cc", Path(__file__).with_name("plain_program.c"), "-ldl", "-o", built)
+    assert done.returncode == 0, done.stderr
+    return built
+
+
 def beneath(orders):
     """The variables that put the test layer between ours and the driver."""
     path = os.environ.get("TEST_LAYER_PATH") or pytest.skip("scripts/python sets TEST_LAYER_PATH")
@@ -56,6 +65,7 @@ def plain_output(name):
         ("errors", 2),
         ("order", 3),
         ("out_of_order", 1),
+        ("blocked_by_another_thread", 0),
         ("events", 4),
         ("linked", 0),
     ],
@@ -66,13 +76,64 @@ def test_a_program_cannot_tell(under, name, taken):
     assert report["calls_taken"] >= taken and "failure" not in report
 
 
-@pytest.mark.parametrize("nth", [1, 3])
-def test_the_driver_makes_a_call_that_clferry_has_failed(under, nth):
-    # The first write of an image blocks, and the third does not.
-    orders = f"fail clEnqueueWriteImage nth={nth}"
+@pytest.mark.parametrize("persona", ["", "set gpus 2"])
+def test_another_threads_command_never_runs_during_a_read(under, persona):
+    # The delays widen the gaps between our chunks and between our markers. A GPU of an unknown
+    # driver is given no barriers.
+    orders = f"{persona}; delay ReadBuffer us=1000; delay Barrier us=2000"
+    done, report = under("--always", *PROGRAM, "two_threads", **beneath(orders))
+    assert set(done.stdout.split()) == {"0"}
+    assert report["calls_taken"] > 0 and "failure" not in report
+
+
+@pytest.mark.parametrize(
+    "call, nth",
+    # Of each pair, the first call blocks and the second does not.
+    [
+        *[("WriteImage", nth) for nth in (1, 3)],
+        *[("ReadImage", nth) for nth in (1, 2)],
+        *[("WriteBufferRect", nth) for nth in (1, 2)],
+        *[("MapBuffer", nth) for nth in (2, 3)],
+    ],
+)
+def test_the_driver_makes_a_call_that_clferry_has_failed(under, call, nth):
+    orders = f"fail clEnqueue{call} nth={nth}"
     done, report = under("--always", *PROGRAM, "shapes", **beneath(orders))
     assert (done.stdout, report["failure"]) == (plain_output("shapes"), 1)
-    assert "clEnqueueWriteImage" in done.stderr
+    assert f"clEnqueue{call}" in done.stderr
+
+
+def test_a_mipmapped_image_keeps_the_level_in_its_origin(under, c_program):
+    for flags in ["--always"], []:
+        done, report = under(*flags, c_program, **beneath("set mipmaps; set peaks"))
+        assert "peak levels 6\n" in done.stderr and report["calls_taken"] == 0
+
+
+def test_intels_unified_memory_is_left_to_the_driver(under):
+    _, report = under("--always", *PROGRAM, "odd_and_even_addresses", **beneath("set usm"))
+    assert (report["calls_taken"], report["pinned"]) == (1, 1)
+
+
+def test_a_program_may_close_the_loader_and_open_it_again(under, c_program):
+    for flags, taken in (["--always"], 4), ([], 0):
+        done, report = under(*flags, c_program, "twice")
+        assert (done.stdout, report["calls_taken"]) == ("eight pixels\n" * 2, taken)
+
+
+def test_a_run_inside_a_run_is_counted_by_both(under, c_program, tmp_path):
+    inner = tmp_path / "inner"
+    _, outer = under(CLFERRY, "run", "--always", "--report", inner, c_program)
+    for report in outer, json.loads(inner.read_text()):
+        assert (report["processes"], report["calls_taken"]) == (1, 2)
+
+
+def test_a_call_that_does_not_block_does_not_time_the_driver(under):
+    # Only the timing makes reads of under 33 MiB, and its first would outlast the test.
+    orders = "set gpus 1; set platform NVIDIA CUDA; delay ReadBuffer us=1 min=34000000;"
+    orders += "delay ReadBuffer us=600000000"
+    done, report = under(*PROGRAM, "long_calls_behind_an_event", **beneath(orders))
+    assert done.stdout == plain_output("long_calls_behind_an_event")
+    assert report["not-started"] == 3
 
 
 @pytest.mark.parametrize("persona, taken", [("", 10), ("set gpus 1;", 5)])
@@ -134,6 +195,12 @@ def test_children_get_the_layer_even_where_the_usual_loader_ignores_layers(under
     _, report = under(*arguments, LD_LIBRARY_PATH=str(tmp_path))
     assert report["processes"] == 2 and report["calls_taken"] > 100
 
+    late = '(while [ ! -e "$1" ]; do sleep 0.05; done; "$0" 5; echo "exit $?" >&2) &'
+    script = f'"$0" run --quiet sh -c \'{late}\' "$1" "$2" 2>&1; touch "$2"'
+    variables = {"LD_LIBRARY_PATH": str(tmp_path), "TMPDIR": str(tmp_path)}
+    outliving = run("sh", "-c", script, CLFERRY, program, tmp_path / "ended", **variables)
+    assert outliving.stdout.endswith("exit 0\n")
+
 
 def test_streams_signals_and_the_exit_code_are_the_programs():
     command = [CLFERRY, "run", "--", "sh", "-c"]
@@ -145,7 +212,7 @@ def test_streams_signals_and_the_exit_code_are_the_programs():
     with subprocess.Popen([*command, waits], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as own:
         own.stdin.write(b"ready\n")
         own.stdin.flush()
-        assert own.stdout.readline() == b"ready\n"
+        assert select.select([own.stdout], [], [], 60)[0] and own.stdout.readline() == b"ready\n"
         own.terminate()
         assert own.wait(10) == 9
 

@@ -205,3 +205,25 @@ unsafe extern "C" fn clGetExtensionFunctionAddressForPlatform(
     let function = next!(clGetExtensionFunctionAddressForPlatform(platform, name));
     unsafe { note_lookup(name, function) }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_enqueue_function_of_the_table_is_watched() {
+        // SAFETY: the table holds only pointers that may be null.
+        let mut table: cl_icd_dispatch = unsafe { std::mem::zeroed() };
+        install(&mut table);
+        crate::pinned::install(&mut table);
+        crate::reads_and_writes::install(&mut table);
+        let listing = format!("{table:#?}");
+        // Linux has no Direct3D.
+        let is_due = |line: &&str| {
+            line.contains("clEnqueue") && !line.contains("D3D") && !line.contains("DX9")
+        };
+        let enqueues: Vec<_> = listing.lines().filter(is_due).collect();
+        let unwatched: Vec<_> = enqueues.iter().filter(|line| !line.contains("Some")).collect();
+        assert!(enqueues.len() > 30 && unwatched.is_empty(), "{unwatched:?}");
+    }
+}
