@@ -3,7 +3,7 @@
     import clferry
     clferry.copy(src, dst)
 
-Either end may be an array of PyOpenCL, NumPy, CuPy, PyTorch or Numba, on a device or on the host.
+Either end may be an array of PyOpenCL, NumPy, CuPy, PyTorch, JAX or Numba, on a device or the host.
 """
 
 from . import _native
@@ -22,8 +22,10 @@ from ._errors import CancelledError, DriverError, Error, LayoutError
 from ._exchange import Block, Exchange, Grid
 from ._memory import pinned_empty, to_device, to_host
 from ._mpi import Communicator, Request, Status
+from ._opencl import with_queue
 from ._prefetch import prefetch
-from ._transfer import Report, Transfer, copy, copy_async
+from ._running import Report
+from ._transfer import Transfer, copy, copy_async
 
 __version__: str = _native.VERSION
 
@@ -59,4 +61,5 @@ __all__ = [
     "settings",
     "to_device",
     "to_host",
+    "with_queue",
 ]

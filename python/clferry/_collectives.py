@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from . import _moves
-from ._ends import EMPTY, End, describe
+from ._describe import describe
+from ._ends import EMPTY, End
 from ._engine import engine
 from ._errors import LayoutError
-from ._transfer import Running
+from ._running import Running
 
 # The C API's constants, which count from 1 and from 11.
 _TYPES = ("int32", "uint32", "int64", "uint64", "float32", "float64")
@@ -27,7 +28,7 @@ def ends_of(srcs: Sequence[Any], dsts: Sequence[Any]) -> tuple[list[End], list[E
         if not end.is_contiguous():
             raise LayoutError("a collective needs contiguous arrays in C order; copy to one first")
     for end in destinations:
-        _moves.require_writable(end)
+        _moves.as_whole_destination(end)
     return sources, destinations
 
 
@@ -52,12 +53,11 @@ def arithmetic(end: End, operation: str) -> tuple[int, int]:
 def wait_for_earlier_work(ends: Sequence[End]) -> None:
     """The C calls would wait for the queues too, but could not hear Ctrl-C meanwhile."""
     running = Running()
-    running.ends += ends
+    running.hold(*ends)
     for end in ends:
         if end.queue is not None:
             running.native.follow(end.place)
-    running.start()
-    running.wait_or_cancel()
+    running.run()
 
 
 def _run(

@@ -2,14 +2,16 @@
 
 import dataclasses
 import math
+import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from . import _moves, _native
-from ._ends import End, describe
+from ._describe import describe
+from ._ends import End
 from ._errors import LayoutError
 from ._mpi import Communicator, rectangles
-from ._transfer import Report, Running
+from ._running import Report, Running
 
 
 class Block(NamedTuple):
@@ -88,7 +90,7 @@ class Grid:
 
 def cell_size(end: End, block: Block) -> int:
     """The bytes of a cell of a block's array, whose further axes are a cell's components."""
-    _moves.require_writable(end)
+    _moves.as_whole_destination(end)
     if end.shape[: len(block.shape)] != block.shape:
         raise ValueError(
             f"an array of the shape {end.shape} was given for a block of {block.shape}"
@@ -102,8 +104,9 @@ class Exchange:
     """Copies that are described once and made at every step, such as the halos of a stencil code.
 
     Every source is read before it is overwritten, so two arrays can swap their contents. Each run
-    starts after the earlier work in the queues and streams that the arrays had when they were added.
-    Between `start` and `wait`, kernels may use the other elements of the same arrays.
+    starts after the earlier work in the arrays' queues and streams. The exchange keeps the memory
+    that the arrays had when they were added. Between `start` and `wait`, kernels may use the other
+    elements of the same arrays.
     """
 
     def __init__(self) -> None:
@@ -112,8 +115,8 @@ class Exchange:
     def add(self, src: Any, dst: Any, *, src_queue: Any = None, dst_queue: Any = None) -> None:
         """Adds a copy, with the arguments and errors of `clferry.copy`."""
         ends = _moves.fit(describe(src, src_queue), describe(dst, dst_queue))
+        self._running.hold(*ends)
         _moves.add(self._running.native, *ends)
-        self._running.ends += ends
 
     def add_halos(self, grid: Grid, arrays: Sequence[Any]) -> None:
         """Adds the copies that fill the halos of one field, which has an array for each block."""
@@ -125,8 +128,8 @@ class Exchange:
             _moves.require_same_type(ends[0], end)
         if len(sizes) > 1:
             raise ValueError("the blocks' cells differ in their components")
+        self._running.hold(*ends)
         self._running.native.add_halos(grid._native(), sizes.pop(), [end.place for end in ends])
-        self._running.ends += ends
 
     def add_send(self, comm: Communicator, src: Any, dest: int, tag: int = 0) -> None:
         """Adds an array or a view that is sent to the rank `dest`, with its elements in C order.
@@ -139,16 +142,15 @@ class Exchange:
 
     def add_recv(self, comm: Communicator, dst: Any, source: int, tag: int = 0) -> None:
         """Adds an array or a view that is received from the rank `source`; see `add_send`."""
-        end = describe(dst)
-        _moves.require_writable(end)
-        self._add_message(comm, end, source, tag, True)
+        self._add_message(comm, _moves.as_whole_destination(describe(dst)), source, tag, True)
 
     def _add_message(
         self, comm: Communicator, end: End, rank: int, tag: int, is_received: bool
     ) -> None:
-        self._running.ends.append(end)
+        self._running.hold(end)
         for rect, region in rectangles(end):
             self._running.native.add_message(comm._native, rect, region, rank, tag, is_received)
+            self._running.thread = threading.get_ident()
 
     def add_rank_halos(self, comm: Communicator, grid: Grid, array: Any, tag: int = 0) -> None:
         """Adds all that fills the halo of one field. `array` is this rank's block, `grid[comm.rank]`."""
@@ -156,11 +158,17 @@ class Exchange:
             raise ValueError(f"a grid of {len(grid)} blocks does not fit {comm.size} ranks")
         end = describe(array)
         size = cell_size(end, grid[comm.rank])
+        self._running.hold(end)
         self._running.native.add_rank_halos(comm._native, grid._native(), size, end.place, tag)
-        self._running.ends.append(end)
+        self._running.thread = threading.get_ident()
+
+    def _catch_up(self) -> None:
+        for catch_up in {end.catch_up for end in self._running.ends if end.catch_up}:
+            catch_up()
 
     def start(self) -> None:
         """Starts the copies, and returns at once. Destinations that overlap raise ValueError."""
+        self._catch_up()
         self._running.start()
 
     def wait(self, timeout: float | None = None) -> Report:
@@ -169,8 +177,8 @@ class Exchange:
 
     def run(self) -> Report:
         """Starts the copies and waits for them."""
-        self._running.start()
-        return self._running.wait_or_cancel()
+        self._catch_up()
+        return self._running.run()
 
     def done(self) -> bool:
         """Whether the latest run has ended."""

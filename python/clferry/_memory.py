@@ -8,9 +8,11 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ._ends import End, describe
+from . import _torch
+from ._describe import describe
+from ._ends import End
 from ._engine import engine
-from ._transfer import copy
+from ._transfer import fill_new
 
 # A download into new memory spends most of its time on page faults. So the memory of the last few
 # results that were dropped is kept for the next ones, if they were within these sizes.
@@ -54,7 +56,7 @@ def _recycled_bytes(size: int) -> Any:
 
 def _shape_and_dtype(end: End) -> tuple[tuple[int, ...], Any]:
     """For a new NumPy array. The channels of an image's pixels become its last axis."""
-    dtype = getattr(end.owner, "dtype", None)
+    dtype = getattr(end.array, "dtype", None)
     numpy = importlib.import_module("numpy")
     try:
         dtype = dtype if isinstance(dtype, numpy.dtype) else numpy.dtype(end.dtype or "u1")
@@ -70,60 +72,64 @@ def _order(end: End) -> str:
     return "F" if len(steps) > 1 and steps == sorted(steps) and steps[0] > 0 else "C"
 
 
+def _over(memory: Any, shape: tuple[int, ...], dtype: Any, order: str) -> Any:
+    """An array over bytes. Records get a base of their own dtype, which says that they own their gaps."""
+    numpy = importlib.import_module("numpy")
+    if dtype.names is not None and dtype.itemsize > 0:
+        memory = numpy.frombuffer(memoryview(memory), dtype)
+    return numpy.ndarray(shape, dtype, memory, order=order)
+
+
+def _move_tensor(tensor: Any, device: Any) -> Any:
+    """A `device` of None asks for host memory that an earlier result has left."""
+    torch, end = sys.modules["torch"], describe(tensor)
+    if device is not None or end.size == 0:
+        return fill_new(end, torch.empty_like(tensor, device=device or "cpu"))
+    flat = torch.from_numpy(_recycled_bytes(end.nbytes)).view(tensor.dtype)
+    strides = torch.empty_like(tensor, device="meta").stride()
+    return fill_new(end, flat.as_strided(end.shape, strides))
+
+
 def to_host(array: Any, *, queue: Any = None) -> Any:
     """A copy of `array` in host memory: a tensor for a PyTorch tensor, and otherwise a NumPy array.
 
-    `queue` is as `src_queue` for `copy`.
+    A tensor stays in autograd's graph. `queue` is as `src_queue` for `copy`.
     """
+    if _torch.is_tensor(array):
+        return _torch.move_in_graph(array, None, _move_tensor)
     end = describe(array, queue)
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(array, torch.Tensor):
-        if end.size == 0:
-            return torch.empty(end.shape, dtype=array.dtype)
-        flat = torch.from_numpy(_recycled_bytes(end.nbytes)).view(array.dtype)
-        made = flat.as_strided(end.shape, torch.empty_like(array, device="meta").stride())
-    else:
-        shape, dtype = _shape_and_dtype(end)
-        made = importlib.import_module("numpy").ndarray(
-            shape, dtype, _recycled_bytes(end.nbytes), order=_order(end)
-        )
-    copy(array, made, src_queue=queue)
-    return made
+    shape, dtype = _shape_and_dtype(end)
+    return fill_new(end, _over(_recycled_bytes(end.nbytes), shape, dtype, _order(end)))
 
 
 def to_device(array: Any, device: Any, *, queue: Any = None) -> Any:
     """A copy of `array` in a new array of the library that `device` belongs to.
 
     `device` is a PyOpenCL CommandQueue, a cupy.cuda.Device, or a torch.device or its name, such as
-    "cuda:0". `queue` is as `src_queue` for `copy`.
+    "cuda:0". A tensor that goes to a torch.device stays in autograd's graph. `queue` is as `src_queue`
+    for `copy`.
     """
-    end, library = describe(array, queue), type(device).__module__.partition(".")[0]
-    if isinstance(device, str) or library == "torch":
+    library = "torch" if isinstance(device, str) else type(device).__module__.partition(".")[0]
+    if library == "torch" and _torch.is_tensor(array):
+        return _torch.move_in_graph(array, device, _move_tensor)
+    end = describe(array, queue)
+    if library == "torch":
         torch = importlib.import_module("torch")
         dtype = getattr(torch, end.dtype or "uint8", None)
         if not isinstance(dtype, torch.dtype):
             raise TypeError(f"PyTorch has no type {end.dtype}; view the array as integers")
-        if isinstance(array, torch.Tensor):
-            made = torch.empty_like(array, device=device)
-        elif _order(end) == "F":
-            made = torch.empty(end.shape[::-1], dtype=dtype, device=device).permute(
-                *range(len(end.shape))[::-1]
-            )
-        else:
-            made = torch.empty(_shape_and_dtype(end)[0], dtype=dtype, device=device)
-    elif library == "cupy" and hasattr(device, "id"):
+        if _order(end) == "F":
+            made = torch.empty(end.shape[::-1], dtype=dtype, device=device)
+            return fill_new(end, made.permute(*range(len(end.shape))[::-1]))
+        return fill_new(end, torch.empty(_shape_and_dtype(end)[0], dtype=dtype, device=device))
+    if library == "cupy" and hasattr(device, "id"):
         with device:
             made = sys.modules["cupy"].empty(*_shape_and_dtype(end), order=_order(end))
-            copy(array, made, src_queue=queue)
-        return made
-    elif library == "pyopencl" and hasattr(device, "finish"):
-        made = importlib.import_module("pyopencl.array").empty(
-            device, *_shape_and_dtype(end), order=_order(end)
-        )
-    else:
-        raise TypeError(f"{device!r} is no PyOpenCL CommandQueue, cupy.cuda.Device or torch.device")
-    copy(array, made, src_queue=queue)
-    return made
+            return fill_new(end, made)
+    if library == "pyopencl" and hasattr(device, "finish"):
+        arrays = importlib.import_module("pyopencl.array")
+        return fill_new(end, arrays.empty(device, *_shape_and_dtype(end), order=_order(end)))
+    raise TypeError(f"{device!r} is no PyOpenCL CommandQueue, cupy.cuda.Device or torch.device")
 
 
 def pinned_empty(shape: int | Sequence[int], dtype: Any, queue: Any, order: str = "C") -> Any:
@@ -141,4 +147,4 @@ def pinned_empty(shape: int | Sequence[int], dtype: Any, queue: Any, order: str 
     size = math.prod(shape) * dtype.itemsize
     address = own.alloc_host(queue.int_ptr, size)
     memory = numpy.asarray(_Lease(address, size, lambda: own.free_host(address)))
-    return numpy.ndarray(shape, dtype, memory, order=order)
+    return _over(memory, shape, dtype, order)

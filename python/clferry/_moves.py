@@ -9,9 +9,27 @@ from ._ends import CUDA, End, Place, tight_strides
 from ._errors import LayoutError
 
 
-def require_writable(dst: End) -> None:
-    if dst.is_read_only:
-        raise ValueError("the destination is read-only")
+def as_destination(end: End) -> End:
+    """Checks that an end may be written, and notes that it is."""
+    end.check_writable()
+    if not end.has_nested_axes():
+        # Axes can also interleave without overlapping. The engine tells those apart when it starts.
+        axes = list(zip(end.shape, end.strides, strict=True))
+        span = end.item_size + sum((count - 1) * abs(stride) for count, stride in axes)
+        if span < end.nbytes or any(count > 1 and stride == 0 for count, stride in axes):
+            raise ValueError("the destination's elements overlap each other in memory")
+    end.is_written = True
+    return end
+
+
+def as_whole_destination(end: End) -> End:
+    """As `as_destination`, for a call that writes all bytes of each element."""
+    if end.fields is not None:
+        raise LayoutError(
+            "the gaps in the destination's records may hold other fields; receive into a new array, "
+            "and assign that"
+        )
+    return as_destination(end)
 
 
 def require_same_type(src: End, dst: End) -> None:
@@ -37,7 +55,7 @@ def _shaped_like(plain: End, other: End) -> End:
 
 def fit(src: End, dst: End) -> tuple[End, End]:
     """The two ends with the same shape, unless one is an image. It raises if they do not fit."""
-    require_writable(dst)
+    as_destination(dst)
     require_same_type(src, dst)
     if src.dtype is None:
         src = _shaped_like(src, dst)
@@ -55,11 +73,11 @@ def fit(src: End, dst: End) -> tuple[End, End]:
 def add(exchange: _native.Exchange, src: End, dst: End) -> None:
     """The ends are from `fit`."""
     if src.image is None and dst.image is None:
-        sides = (
-            (_facing(src.place, dst.place), src.strides),
-            (_facing(dst.place, src.place), dst.strides),
-        )
-        exchange.add(*sides, src.shape, src.item_size)
+        places = _facing(src.place, dst.place), _facing(dst.place, src.place)
+        # The last field goes first, since only that one can be out of bounds.
+        for field in reversed([range(src.item_size)] if dst.fields is None else dst.fields):
+            source, target = ((*place[:3], place[3] + field.start) for place in places)
+            exchange.add((source, src.strides), (target, dst.strides), src.shape, len(field))
     else:
         image = src if src.image is not None else dst
         region = (*reversed(image.shape), 1, 1)[:3]

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 from . import _collectives, _moves, _native
-from ._ends import EMPTY, SVM, End, Place, describe
+from ._describe import describe
+from ._ends import EMPTY, SVM, End, Place
 from ._engine import engine
 from ._errors import FAILURES, LayoutError
 
@@ -80,10 +81,10 @@ def rectangles(end: End) -> Iterator[tuple[tuple[Place, Sequence[int], int, int]
 def _contiguous(array: Any, is_written: bool) -> End:
     end = describe(array)
     if is_written:
-        _moves.require_writable(end)
+        _moves.as_whole_destination(end)
     if end.image is not None or not end.is_contiguous():
         raise LayoutError("this needs a contiguous array in C order; an Exchange takes any view")
-    end.follow_events()
+    end.announce()
     if end.size == 0:
         end.place = EMPTY
     return end
@@ -109,10 +110,18 @@ class Communicator:
         self._native = _native.Comm(engine(), mpi, comm, refusal)
         self.rank: int = comm.rank
         self.size: int = comm.size
+        # Requests stay here until they are seen to have ended, which frees a dropped one's array.
+        self._requests: list[Request] = []
+        self._sweep_at = 8
 
     def close(self) -> None:
         """Finishes the messages that have met their receive, and fails all others."""
         self._native.close()
+        self._forget_ended()
+
+    def _forget_ended(self) -> None:
+        self._requests = [request for request in self._requests if not request.done()]
+        self._sweep_at = max(2 * len(self._requests), 8)
 
     def __enter__(self) -> Self:
         return self
@@ -123,7 +132,11 @@ class Communicator:
             self.close()
 
     def _post(self, end: End, rank: int, tag: int, is_received: bool) -> Request:
-        return Request(self._native.post(end.place, end.nbytes, rank, tag, is_received, end))
+        posted = self._native.post(end.place, end.nbytes, rank, tag, is_received, end.storage)
+        self._requests.append(request := Request(posted))
+        if len(self._requests) >= self._sweep_at:
+            self._forget_ended()
+        return request
 
     def _receive(self, end: End, source: int | None, tag: int | None) -> Request:
         source = self._mpi.ANY_SOURCE if source is None else source

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from ._memory import to_device
+from ._opencl import WithQueue
 
 _END = object()
 # How to stop each thread that is running.
@@ -30,7 +31,7 @@ def _upload(batch: Any, device: Any) -> Any:
     if isinstance(batch, tuple | list):
         items = [_upload(item, device) for item in batch]
         return getattr(batch, "_make", type(batch))(items)
-    is_array = hasattr(batch, "shape") and hasattr(batch, "__len__")
+    is_array = isinstance(batch, WithQueue) or hasattr(batch, "shape") and hasattr(batch, "__len__")
     return to_device(batch, device) if is_array else batch
 
 
@@ -68,12 +69,13 @@ def _prefetch(source: Iterator[Any], device: Any, ahead: int, stream: Any) -> It
 
     def produce() -> None:
         try:
-            while (
-                room.acquire()
-                and not stopped.is_set()
-                and (batch := next(source, _END)) is not _END
-            ):
-                with stream:
+            # The loader's own kernels go into the stream too, so that the uploads follow them.
+            with stream:
+                while (
+                    room.acquire()
+                    and not stopped.is_set()
+                    and (batch := next(source, _END)) is not _END
+                ):
                     ready.put((_upload(batch, device), None))
         except BaseException as error:  # noqa: BLE001 (the consumer raises it)
             ready.put((_END, error))

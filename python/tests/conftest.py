@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -12,6 +13,16 @@ os.environ.setdefault("POCL_DEVICES", "pthread pthread")
 import numpy as np
 import pyopencl as cl
 import pytest
+
+needs_gpu = pytest.mark.skipif(
+    "all(device.cuda_ordinal is None for device in __import__('clferry').devices())",
+    reason="there is no NVIDIA GPU",
+)
+
+
+def pytest_configure():
+    # A shell starts a job in the background with SIGINT ignored, and Python then leaves it so.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def make_queues():

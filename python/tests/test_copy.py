@@ -1,6 +1,7 @@
 """Copies between every kind of end, in every layout."""
 
 import array
+import contextlib
 import random
 
 import clferry
@@ -79,7 +80,7 @@ def test_buffers_take_the_other_ends_shape(queues):
         allocator=cl.tools.MemoryPool(cl.tools.ImmediateAllocator(queues[0])),
     )
     plain, found, typed = (
-        cl.Buffer(queues[1].context, 0, 24),
+        clferry.with_queue(cl.Buffer(queues[1].context, 0, 24), queues[1]),
         bytearray(24),
         array.array("i", [0] * 6),
     )
@@ -98,13 +99,13 @@ def test_svm_allocations_and_arrays_in_them(queues):
     shared = cl.csvm_empty(queue.context, 1000, "i4")
     clferry.copy(x.base_data, cl.SVM(shared), src_queue=queue, dst_queue=queue)
     assert (clferry.to_host(cl.SVM(shared[5:]), queue=queue) == data[5:]).all()
-    with pytest.raises(TypeError, match="src_queue"):
+    with pytest.raises(TypeError, match="with_queue"):
         clferry.copy(x.base_data, data)
 
 
 def test_images_take_arrays_with_a_last_axis_of_channels(queues):
     rgba = cl.ImageFormat(cl.channel_order.RGBA, cl.channel_type.FLOAT)
-    x, y = (cl.create_image(queue.context, 0, rgba, (5, 3)) for queue in queues)
+    x, y = (clferry.with_queue(cl.create_image(q.context, 0, rgba, (5, 3)), q) for q in queues)
     data = np.arange(3 * 6 * 4, dtype="f4").reshape(3, 6, 4)
     clferry.copy(cla.to_device(queues[1], data)[:, 1:], x)
     clferry.copy(x, y)
@@ -150,6 +151,68 @@ def test_read_only_destinations_and_hopeless_layouts_are_refused(queues):
             np.zeros((2, 2), "u1"), cla.Array(queues[0], (2, 2), "u1", data=x.data, strides=(7, 1))
         )
     assert x.get().all()
+
+
+@pytest.mark.parametrize("on_device", [(True, True), (False, True), (True, False), (False, False)])
+def test_a_destination_is_refused_exactly_if_its_elements_overlap(queues, on_device):
+    rng, refused = random.Random(2), 0
+    for _ in range(200):
+        shape, strides = (
+            [rng.choice(values) for _ in range(2)] for values in ([1, 2, 3], range(9))
+        )
+        src = np.asarray(rng.choices(range(1, 9999), k=shape[0] * shape[1]), "u2").reshape(shape)
+        base, expected = np.zeros(40, "u1"), np.zeros(40, "u1")
+        dst = np.ndarray(shape, "u2", base, 0, strides)
+        starts = sorted(np.dot(index, strides) for index in np.ndindex(*shape))
+        overlaps = bool((np.diff(starts) < 2).any())
+        if not overlaps:
+            np.ndarray(shape, "u2", expected, 0, strides)[...] = src
+        if on_device[1]:
+            base, dst = view_on(queues[1], base, dst)
+        with pytest.raises(ValueError, match="overlap") if overlaps else contextlib.nullcontext():
+            clferry.copy(cla.to_device(queues[0], src) if on_device[0] else src, dst)
+        assert (clferry.to_host(base) == expected).all()
+        refused += overlaps
+    assert 20 < refused < 180
+
+
+def records(align, seed):
+    inner = np.dtype([("tag", "u1"), ("weight", "f4")], align=align)
+    fields = [("x", "i8"), ("id", "i4"), ("mask", "u1"), ("pair", inner, 2), ("mass", "i8")]
+    made = np.zeros((6, 5), np.dtype(fields, align=align))
+    made.view("u1")[...] = np.random.default_rng(seed).integers(1, 100, made.view("u1").shape)
+    return made
+
+
+@pytest.mark.parametrize("align", [False, True])
+@pytest.mark.parametrize("names", [["x", "mass"], ["id"], ["x", "id", "pair", "mass"]])
+def test_a_view_of_some_fields_leaves_the_other_fields_alone(queues, align, names):
+    new, expected = records(align, 1), records(align, 2)
+    expected[names] = new[names]
+    there = clferry.to_device(new[names], queues[0])
+    transposed = clferry.to_device(np.asfortranarray(new)[names], queues[0])
+    for src in new[names], there, transposed, clferry.with_queue(there.data, queues[0]):
+        got = records(align, 2)
+        clferry.copy(src, got[names])
+        assert (got == expected).all()
+    got = records(align, 2)
+    clferry.copy(memoryview(new[names]), memoryview(got[names]))
+    assert (got == expected).all()
+    with pytest.raises(clferry.LayoutError, match="other fields"):
+        clferry.broadcast(there, [got[names]])
+    if "pair" not in names:
+        whole = cla.to_device(queues[1], records(align, 2))
+        clferry.copy(there, whole.view(there.dtype))
+        assert (whole.get() == expected).all()
+
+
+def test_whole_records_move_with_their_padding_in_any_call(queues):
+    data = records(True, 1)
+    there = clferry.to_device(data.view(np.recarray), queues[0]).view(data.dtype)
+    pinned = clferry.pinned_empty(data.shape, data.dtype, queues[0])
+    dsts = [np.zeros_like(data), pinned[:], clferry.to_host(there), cla.empty_like(there)]
+    clferry.broadcast(there, dsts)
+    assert all(clferry.to_host(dst).tobytes() == data.tobytes() for dst in dsts)
 
 
 def test_new_arrays_keep_their_order_and_their_own_memory(queues):

@@ -1,43 +1,12 @@
-"""PyTorch, CuPy and the CUDA array interface. Each test is skipped without its library or a GPU."""
+"""CuPy and the CUDA array interface, on a GPU or on the stand-in for CUDA."""
+
+import os
+from pathlib import Path
 
 import clferry
 import numpy as np
 import pytest
-
-needs_gpu = pytest.mark.skipif(
-    all(device.cuda_ordinal is None for device in clferry.devices()),
-    reason="there is no NVIDIA GPU",
-)
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
-def test_tensors(queues, device):
-    torch = pytest.importorskip("torch")
-    data = torch.arange(24 * 1000, dtype=torch.float32).reshape(4, 6, 1000)
-    x = clferry.to_device(data, device)
-    there = clferry.to_device(x[1:, ::2, 5:].permute(2, 0, 1), queues[0])
-    assert torch.equal(clferry.to_device(there, device).cpu(), data[1:, ::2, 5:].permute(2, 0, 1))
-    halves = x.to(torch.bfloat16).transpose(0, 1).requires_grad_()
-    assert torch.equal(clferry.to_host(halves), halves.cpu())
-    assert clferry.to_host(x[:0]).shape == (0, 6, 1000)
-    batches = clferry.prefetch(torch.utils.data.DataLoader(data, batch_size=3), device)
-    assert torch.equal(torch.cat(list(batches)), x)
-    with pytest.raises(TypeError, match="bfloat16"):
-        clferry.copy(halves, x.transpose(0, 1))
-    with pytest.raises(clferry.LayoutError, match="resolve_conj"):
-        clferry.to_host(x.to(torch.complex64).conj())
-
-
-@needs_gpu
-def test_a_copy_follows_pytorchs_current_stream_and_sees_pinned_tensors():
-    torch = pytest.importorskip("torch")
-    x, pinned = torch.zeros(1 << 20, device="cuda"), torch.zeros(1 << 20).pin_memory()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(200_000_000)
-        x.fill_(7)
-        assert clferry.copy(x, pinned).route == "direct"
-    assert (pinned == 7).all()
+from conftest import needs_gpu, run_script
 
 
 @needs_gpu
@@ -55,3 +24,63 @@ def test_cupy_arrays_and_the_bare_interface(queues):
 
     assert (clferry.to_host(Bare()) == data + 200).all()
     assert [int(batch[0]) for batch in clferry.prefetch(data[:3], x.device)] == list(data[:3, 0])
+
+
+@needs_gpu
+def test_an_exchange_follows_cupys_current_stream_and_outlives_the_first():
+    cupy = pytest.importorskip("cupy")
+    x, found, exchange = cupy.zeros(1 << 24, "i4"), np.zeros(1, "i4"), clferry.Exchange()
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True):
+        exchange.add(x[-1:], found)
+    with cupy.cuda.Stream(non_blocking=True):
+        for _ in range(2000):
+            x += 1
+        exchange.run()
+    assert found[0] == 2000
+
+
+@pytest.mark.parametrize("device", [None, (10, 0)])
+def test_memory_that_only_poses_as_cudas_is_refused(device):
+    memory = np.ones(4)
+    members = {"__cuda_array_interface__": memory.__array_interface__}
+    members |= {"__dlpack_device__": lambda _: device} if device else {}
+    with pytest.raises(TypeError, match="ROCm"):
+        clferry.to_host(type("Array", (), members)())
+
+
+def test_a_producer_that_names_no_stream_is_waited_for(tmp_path, monkeypatch):
+    layer = os.environ.get("TEST_LAYER_PATH") or pytest.skip("scripts/python sets TEST_LAYER_PATH")
+    for name in "libcuda.so", "libcuda.so.1":
+        (tmp_path / name).symlink_to(Path(layer).with_name("libtest_cuda.so"))
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
+    monkeypatch.setenv("TEST_CUDA", "gpus=1")
+    # The stand-in runs a stream's work only when that is waited for.
+    code = """
+        from ctypes import CDLL, byref, c_size_t
+        import clferry
+
+        cuda, (context, stream, address) = CDLL("libcuda.so.1"), (c_size_t() for _ in range(3))
+        cuda.cuInit(0)
+        cuda.cuDevicePrimaryCtxRetain(byref(context), 0)
+        cuda.cuCtxPushCurrent_v2(context)
+        cuda.cuStreamCreate(byref(stream), 1)
+        cuda.cuMemAlloc_v2(byref(address), c_size_t(3))
+
+        class Bare:
+            __cuda_array_interface__ = {"shape": (3,), "typestr": "|u1", "data": (address.value, False)}
+
+        class WithDLPack(Bare):
+            def __dlpack__(self, *, stream=None, own=stream):
+                if stream == 1:
+                    cuda.cuStreamSynchronize(own)
+
+        for kind, words in (Bare, [b"one", b"two"]), (WithDLPack, [b"six", b"ten"]):
+            found, exchange = bytearray(3), clferry.Exchange()
+            exchange.add(kind(), found)
+            for word, move in zip(words, [exchange.run, lambda: clferry.copy(kind(), found)]):
+                cuda.cuMemcpyHtoDAsync_v2(address, word, c_size_t(3), stream)
+                move()
+                print(found.decode())
+    """
+    assert run_script(code, tmp_path).split() == ["one", "two", "six", "ten"]

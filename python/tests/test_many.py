@@ -112,7 +112,7 @@ def test_prefetch_keeps_the_structure_stays_ahead_and_ends_with_the_loaders_erro
 
 def test_the_benchmark_runs_and_skips_what_is_absent():
     printed = subprocess.check_output(
-        [sys.executable, "-m", "clferry.bench", "--sizes", "1"], text=True
+        [sys.executable, "-m", "clferry.bench", "--sizes", "1"], text=True, timeout=120
     )
     assert "get, then set" in printed and "clferry_copy in C" in printed
     assert all(library in printed for library in ("PyTorch", "CuPy"))

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import weakref
 from pathlib import Path
 
 import clferry
@@ -53,7 +54,7 @@ def messages(comm, queue, peer, mpi):
         target=lambda: refusals.append(pytest.raises(clferry.Error, comm.recv, y))
     )
     other.start()
-    other.join()
+    other.join(60)
     assert "thread" in str(refusals[0].value)
 
 
@@ -70,6 +71,38 @@ def messages_follow_their_queue(comm, queue, peer, _):
             else:
                 comm.recv(x) if comm.rank else comm.send(x, peer)
             assert (x.get() == (9 if holder == 0 else 3)).all()
+
+
+def bare_buffers_name_their_queue(comm, queue, peer, _):
+    x, found = pyopencl.array.zeros(queue, 4, "i4"), np.zeros(16, "u1")
+    named, exchange = clferry.with_queue(x.data, queue), clferry.Exchange()
+    exchange.add_send(comm, named, peer)
+    exchange.add_recv(comm, found, peer)
+    calls = [
+        lambda: comm.sendrecv(named, peer, found, peer),
+        lambda: comm.all_to_all(named, found),
+        exchange.run,
+    ]
+    for value, call in enumerate(calls, 1):
+        with held_fill(queue, x, value) as release:
+            threading.Timer(0.1, release).start()
+            call()
+        assert (found.view("i4") == value).all()
+    pytest.raises(TypeError, comm.send, x.data, peer)
+    pytest.raises(TypeError, comm.broadcast, x.data)
+    some_fields = np.zeros(4, [("x", "f4"), ("y", "f4")])[["x"]]
+    pytest.raises(clferry.LayoutError, comm.recv, some_fields)
+    pytest.raises(clferry.LayoutError, exchange.add_recv, comm, some_fields, peer)
+
+
+def dropped_requests_let_go_of_their_arrays(comm, _, peer, __):
+    sent, found = [], np.zeros(4)
+    for _ in range(100):
+        values = np.ones(4)
+        sent.append(weakref.ref(values))
+        comm.isend(values, peer)
+        comm.recv(found, peer)
+    assert sum(alive() is not None for alive in sent) < 20
 
 
 def exchanges_take_any_view(comm, queue, peer, mpi):
@@ -102,7 +135,14 @@ if __name__ == "__main__":
     from mpi4py import MPI
 
     with clferry.Communicator(MPI.COMM_WORLD) as own:
-        for check in messages, messages_follow_their_queue, exchanges_take_any_view, collectives:
+        for check in (
+            messages,
+            messages_follow_their_queue,
+            bare_buffers_name_their_queue,
+            dropped_requests_let_go_of_their_arrays,
+            exchanges_take_any_view,
+            collectives,
+        ):
             check(own, make_queues()[0], 1 - own.rank, MPI)
     pytest.raises(clferry.Error, own.broadcast, bytearray(1))
     print("passed")

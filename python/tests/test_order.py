@@ -3,7 +3,9 @@
 import gc
 import os
 import signal
+import sys
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +13,7 @@ import clferry
 import numpy as np
 import pyopencl as cl
 import pyopencl.array as cla
+import pyopencl.tools
 import pytest
 from conftest import held_fill, run_script
 
@@ -46,6 +49,88 @@ def test_a_transfer_keeps_its_ends_even_if_it_is_dropped(queues):
         clferry.copy_async(x, np.zeros(1000, "i4"))
         threading.Event().wait(0.02)
     assert alive() is None
+
+
+def run_exchange(src, dst):
+    exchange = clferry.Exchange()
+    exchange.add(src, dst)
+    exchange.run()
+
+
+@pytest.mark.parametrize(
+    "move",
+    [
+        clferry.copy,
+        run_exchange,
+        lambda src, dst: clferry.copy_async(src, dst).wait(),
+        lambda src, dst: clferry.broadcast(src, [dst]),
+        lambda src, dst: np.copyto(dst, clferry.to_host(src)),
+    ],
+)
+def test_memory_with_no_queue_is_refused_and_follows_one_that_is_named(queues, move):
+    x, found = zeros(queues[0]), np.zeros(4000, "u1")
+    rgba = cl.ImageFormat(cl.channel_order.RGBA, cl.channel_type.UNSIGNED_INT8)
+    image = cl.create_image(x.context, 0, rgba, (1000,))
+    for unnamed in x.data, x.with_queue(None), image:
+        with pytest.raises(TypeError, match="with_queue"):
+            move(unnamed, found)
+    with held_fill(x.queue, x, 7) as release:
+        threading.Timer(0.1, release).start()
+        move(clferry.with_queue(x.data, x.queue), found)
+    assert (found.view("i4") == 7).all()
+    for wrong in (found, x.queue), (x.data, x.context):
+        with pytest.raises(TypeError, match="PyOpenCL"):
+            clferry.with_queue(*wrong)
+
+
+@pytest.mark.parametrize("view", [lambda a: a, lambda a: a.T.copy().T, lambda a: a[::-1]])
+def test_a_dropped_transfer_completes_with_no_further_call(queues, view):
+    x, dst = zeros(queues[0]), view(np.zeros((40, 25), "i4"))
+    with held_fill(x.queue, x, 7):
+        clferry.copy_async(x.reshape(40, 25), dst)
+    deadline = time.monotonic() + 20
+    while not (dst == 7).all():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_an_exchange_keeps_the_pooled_buffer_that_an_array_had(queues):
+    pool = cl.tools.MemoryPool(cl.tools.ImmediateAllocator(queues[0]))
+    x, found = cla.to_device(queues[0], np.ones(9), allocator=pool), np.zeros(9)
+    exchange = x.halos = clferry.Exchange()
+    exchange.add(x, found)
+    x.base_data = None
+    other = cla.to_device(queues[0], np.full(9, 7.0), allocator=pool)
+    exchange.run()
+    assert (found == 1).all()
+    del x, other, exchange
+    gc.collect()
+    assert pool.active_blocks == 0
+
+
+@pytest.mark.parametrize("call, written", [(clferry.copy_async, 7), (clferry.copy, 1)])
+def test_ctrl_c_as_a_transfer_starts_neither_frees_its_ends_nor_blocks(queues, call, written):
+    def interrupt(_frame, event, function):
+        if event == "c_return" and function.__qualname__ == "Exchange.start":
+            raise KeyboardInterrupt
+
+    x, memory = zeros(queues[0]), np.ones(1000, "i4")
+    dst = memory[:]
+    alive = weakref.ref(dst)
+    with held_fill(x.queue, x, 7):
+        sys.setprofile(interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            call(x, dst)
+        del dst
+        gc.collect()
+        assert (alive() is not None) == (call is clferry.copy_async)
+    deadline = time.monotonic() + 20
+    while alive() is not None:
+        assert time.monotonic() < deadline
+        for transfer in [clferry.copy_async(x, np.zeros(1000, "i4")) for _ in range(20)]:
+            transfer.wait()
+    x.queue.finish()
+    assert (memory == written).all()
 
 
 def test_a_cancel_or_ctrl_c_before_the_start_writes_nothing(queues):
@@ -125,7 +210,7 @@ def test_exit_while_a_daemon_thread_copies(tmp_path):
                 began.set()
 
         threading.Thread(target=copy_for_ever, daemon=True).start()
-        print(began.wait())
+        print(began.wait(60))
     """
     assert run_script(code, tmp_path) == "True\n"
 

@@ -1,15 +1,18 @@
 //! An exchange, which also carries every single copy, because its wait can be interrupted.
 
 use std::ffi::CStr;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+use pyo3::{PyTraverseError, PyVisit};
 
 use crate::c_api::*;
 #[cfg(target_os = "linux")]
 use crate::comm::*;
 use crate::engine::Engine;
+use crate::gil;
 use crate::layout::Layout;
 
 /// A wait checks for Ctrl-C this often.
@@ -23,6 +26,14 @@ const BAD_LAYOUT: i32 = -9001;
 #[pyclass(frozen, module = "clferry._native")]
 pub struct Exchange {
     handle: Handle,
+    /// What keeps its moves' memory alive. It is dropped only once the last run has ended.
+    storages: Mutex<Vec<Py<PyAny>>>,
+}
+
+impl Exchange {
+    fn storages(&self) -> MutexGuard<'_, Vec<Py<PyAny>>> {
+        self.storages.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 #[pymethods]
@@ -31,7 +42,15 @@ impl Exchange {
     fn new(py: Python<'_>, engine: &Engine) -> PyResult<Self> {
         let mut handle = 0;
         check(py, unsafe { clferry_exchange_create(engine.handle, &mut handle) })
-            .map(|()| Self { handle })
+            .map(|()| Self { handle, storages: Mutex::default() })
+    }
+
+    fn keep(&self, storages: Vec<Py<PyAny>>) {
+        self.storages().extend(storages);
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        self.storages().iter().try_for_each(|storage| visit.call(storage))
     }
 
     /// Adds the moves between two arrays of one shape. Each end is the place of its first element,
@@ -173,8 +192,10 @@ impl Exchange {
 }
 
 impl Drop for Exchange {
+    /// It waits for a run in flight, which may itself be waiting for another Python thread.
     fn drop(&mut self) {
-        unsafe { clferry_exchange_destroy(self.handle) };
+        let destroy = || unsafe { clferry_exchange_destroy(self.handle) };
+        if gil::is_exiting() { destroy() } else { Python::attach(|py| gil::released(py, destroy)) }
     }
 }
 

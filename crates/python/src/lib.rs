@@ -44,6 +44,13 @@ fn devices(py: Python<'_>) -> PyResult<Vec<Bound<'_, PyDict>>> {
     all.iter().map(describe).collect()
 }
 
+/// Whether only one thread at a time may be inside the driver of the platform with this name.
+#[pyfunction]
+fn is_single_threaded(platform: &str) -> bool {
+    let all = clferry::devices().unwrap_or_default();
+    all.iter().any(|info| info.platform == platform.trim() && info.is_single_threaded())
+}
+
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
@@ -53,6 +60,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<comm::Comm>().and_then(|()| module.add_class::<comm::Request>())?;
     module.add_function(wrap_pyfunction!(address_of, module)?)?;
     module.add_function(wrap_pyfunction!(devices, module)?)?;
+    module.add_function(wrap_pyfunction!(is_single_threaded, module)?)?;
     module.add_function(wrap_pyfunction!(gil::prepare_for_exit, module)?)?;
     module.add_function(wrap_pyfunction!(gil::forget_threads, module)?)?;
     module.add_function(wrap_pyfunction!(exchange::grid_block, module)?)

@@ -1,0 +1,128 @@
+"""A native exchange while it runs, and the list of all that are in flight."""
+
+import atexit
+import contextlib
+import math
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from . import _native
+from ._ends import End
+from ._engine import engine
+from ._errors import FAILURES
+
+
+class Report(NamedTuple):
+    """What a transfer did. `seconds` leaves out the time that it waited for earlier work."""
+
+    route: str
+    bytes: int
+    seconds: float
+    link_bytes: int
+    """What the route carried, which is less than `bytes` if they were compressed."""
+
+
+class Running:
+    """A native exchange, and the ends that it moves."""
+
+    __slots__ = ("afterwards", "ends", "native", "thread")
+
+    def __init__(self) -> None:
+        self.native = _native.Exchange(engine())
+        self.ends: list[End] = []
+        # What each wait that sees a run succeed does before it returns.
+        self.afterwards: Callable[[], None] | None = None
+        # The only thread that may wait for it, if it has messages.
+        self.thread: int | None = None
+
+    def hold(self, *ends: End) -> None:
+        """Comes before their moves are added. The native exchange then keeps their memory alive."""
+        self.native.keep([end.storage for end in ends])
+        self.ends += ends
+
+    def start(self) -> None:
+        for end in self.ends:
+            end.announce()
+        _forget_ended()
+        try:
+            self.native.start()
+            _in_flight.add(self)
+        except FAILURES:
+            raise
+        except BaseException:
+            # Ctrl-C is raised only once the native call has returned, so the run has started.
+            _in_flight.add(self)
+            raise
+
+    def run(self) -> Report:
+        """For a blocking call, which must write nothing after Ctrl-C has ended it."""
+        was_idle = self not in _in_flight
+        try:
+            self.start()
+            return self.wait(None)
+        finally:
+            if was_idle and self in _in_flight:
+                self.cancel_and_wait()
+
+    def wait(self, timeout: float | None) -> Report:
+        try:
+            found = self.native.wait(math.inf if timeout is None else timeout)
+        except FAILURES:
+            if self.is_this_threads():
+                _in_flight.discard(self)
+            raise
+        if found is None:
+            raise TimeoutError(f"the transfer has not ended after {timeout} s, and goes on")
+        if self.afterwards is not None:
+            self.afterwards()
+        _in_flight.discard(self)
+        return Report(*found)
+
+    def is_this_threads(self) -> bool:
+        return self.thread in (None, threading.get_ident())
+
+    def has_ended(self) -> bool:
+        try:
+            self.wait(0)
+        except TimeoutError:
+            return False
+        except FAILURES:
+            pass
+        return True
+
+    def cancel_and_wait(self) -> None:
+        with contextlib.suppress(*FAILURES):
+            self.native.cancel()
+            self.wait(None)
+
+
+# Work stays here until it is seen to have ended, since dropping a native exchange waits for it.
+_in_flight: set[Running] = set()
+_sweep_at = 1
+
+
+def _forget_ended() -> None:
+    """Looks through the work in flight each time that it has doubled."""
+    global _sweep_at
+    if len(_in_flight) >= _sweep_at:
+        ended = (running.is_this_threads() and running.has_ended() for running in list(_in_flight))
+        _sweep_at = 2 * list(ended).count(False) or 1
+
+
+@atexit.register
+def _finish_at_exit() -> None:
+    """Python is about to free the arrays. Work in flight gets two seconds, and is then cancelled."""
+    deadline = time.monotonic() + 2
+    for running in list(_in_flight):
+        with contextlib.suppress(Exception):
+            running.wait(deadline - time.monotonic())
+        running.cancel_and_wait()
+    _native.prepare_for_exit()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_native.forget_threads)
+    os.register_at_fork(after_in_child=_in_flight.clear)
