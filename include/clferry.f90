@@ -11,7 +11,7 @@ module clferry
   private :: text_at
 
   integer(c_int), parameter :: CLFERRY_VERSION_MAJOR = 0
-  integer(c_int), parameter :: CLFERRY_VERSION_MINOR = 1
+  integer(c_int), parameter :: CLFERRY_VERSION_MINOR = 2
   integer(c_int), parameter :: CLFERRY_VERSION_PATCH = 0
   integer(c_int64_t), parameter :: CLFERRY_PINNED_BUDGET = 1
   integer(c_int64_t), parameter :: CLFERRY_TIMEOUT_MS = 2

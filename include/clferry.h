@@ -33,9 +33,9 @@ extern "C" {
 
 /* ---- The version ---- */
 
-#define CLFERRY_VERSION "0.1.0"
+#define CLFERRY_VERSION "0.2.0"
 #define CLFERRY_VERSION_MAJOR 0
-#define CLFERRY_VERSION_MINOR 1
+#define CLFERRY_VERSION_MINOR 2
 #define CLFERRY_VERSION_PATCH 0
 
 /* The CLFERRY_VERSION of the library that was loaded. */
@@ -279,8 +279,8 @@ cl_int clferry_reduce_scatter(clferry_engine *engine, const clferry_place *srcs,
  * a stencil code. Its first run plans the moves, and each takes its best route. Every source is read
  * before it is overwritten, so two buffers can swap their contents.
  *
- * It retains the queues and buffers that it names. Host memory must stay allocated until the exchange
- * is destroyed. Its failures come from its own calls alone, and it returns no other transfer's.
+ * It retains the queues and buffers that it names. Host memory and CUDA streams must last until the
+ * exchange is destroyed. Its failures come from its own calls alone, and it returns no other transfer's.
  */
 
 typedef struct clferry_exchange clferry_exchange;
@@ -436,6 +436,10 @@ void clferry_feed_destroy(clferry_feed *feed);
  * memory. A stream is a CUstream or cudaStream_t; NULL is the default stream, of the current context
  * and of the memory's. Each copy starts after the earlier work in its streams and queue, returns when
  * the bytes have arrived, and never times out. NVIDIA's OpenCL driver is not needed.
+ *
+ * Earlier work is what the stream holds when a call is made or an exchange is started, and
+ * cudaStreamPerThread is the stream of the thread that does so. Transfers may run while the app
+ * captures a graph, in any mode. A stream that is itself being captured gives CL_INVALID_VALUE.
  */
 
 cl_int clferry_copy_cuda(clferry_engine *engine,
