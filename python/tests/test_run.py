@@ -88,12 +88,12 @@ def test_another_threads_command_never_runs_during_a_read(under, persona):
 
 @pytest.mark.parametrize(
     "call, nth",
-    # Of each pair, the first call blocks and the second does not.
+    # The first half of each list is of calls that block. A name fits its rectangle's call too.
     [
         *[("WriteImage", nth) for nth in (1, 3)],
         *[("ReadImage", nth) for nth in (1, 2)],
-        *[("WriteBufferRect", nth) for nth in (1, 2)],
-        *[("MapBuffer", nth) for nth in (2, 3)],
+        *[("WriteBuffer", nth) for nth in (2, 3, 5, 6)],
+        *[("ReadBuffer", nth) for nth in (1, 2, 3, 4)],
     ],
 )
 def test_the_driver_makes_a_call_that_clferry_has_failed(under, call, nth):

@@ -23,8 +23,12 @@ cuda_test!(
                 let [x, y] = [&a, &b].map(|gpu| gpu.alloc_with(data.len(), placement).unwrap());
                 x.write(&data).unwrap();
                 let work = || engine.copy(&x, &y)?.wait().map(drop);
+                // A copy between shared buffers makes no OpenCL call.
+                let opencl = ["fail *", "late *"]
+                    .into_iter()
+                    .filter(|_| matches!(placement, Placement::Plain));
                 faults::fail_calls(
-                    &[["fail *", "late *"], CUDA_FAULTS].concat(),
+                    &opencl.chain(CUDA_FAULTS).collect::<Vec<_>>(),
                     &engine,
                     &[&y],
                     &data,
@@ -117,7 +121,7 @@ cuda_test!(
     2,
     "",
     "clear",
-    fn a_peer_copy_can_be_cancelled_at_each_command_and_the_buffers_come_back() {
+    fn a_peer_copy_can_be_cancelled_at_each_command() {
         faults::all_is_released(|| {
             let (engine, a, b) = setup_with(Engine::builder().route(Route::CudaPeer));
             let data = noise(3, 65 * MIB);
