@@ -25,7 +25,7 @@ def ends_of(srcs: Sequence[Any], dsts: Sequence[Any]) -> tuple[list[End], list[E
         raise ValueError("a collective needs at least one rank")
     for end in sources + destinations:
         _moves.require_same_type(sources[0], end)
-        if not end.is_contiguous():
+        if end.image is not None or not end.is_contiguous():
             raise LayoutError("a collective needs contiguous arrays in C order; copy to one first")
     for end in destinations:
         _moves.as_whole_destination(end)

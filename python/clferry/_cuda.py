@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from . import _records
@@ -29,27 +30,19 @@ def describe(array: Any, interface: dict[str, Any]) -> End:
         )
     dtype, kind, fields = getattr(array, "dtype", None), interface["typestr"], None
     if dtype is not None and hasattr(dtype, "itemsize"):
-        size, name, fields = dtype.itemsize, name_of(dtype), _records.on_device(dtype)
+        size, name, fields = dtype.itemsize, name_of(dtype), _records.by_layout(dtype)
     else:
         size = int(kind[2:])
         name = name_of_number(kind[1], size, kind[0] != (">" if sys.byteorder == "little" else "<"))
-    strides, stream = (
-        interface.get("strides") or tight_strides(shape, size),
-        interface.get("stream"),
-    )
-
-    def catch_up() -> None:
-        now = array.__cuda_array_interface__
-        if now.get("stream") is None:
-            _follow_unnamed_stream(array, now)
-        if now.get("stream") != stream:
-            _wait_for_context(address)
-
-    # CuPy's arrays name the current stream, and do not keep it alive.
-    is_cupys = isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ()))
-    kept = sys.modules["cupy"].cuda.get_current_stream() if is_cupys else None
+    strides = interface.get("strides") or tight_strides(shape, size)
+    stream, kept = interface.get("stream"), None
+    catch_up: Callable[[], None] = functools.partial(_follow_new_stream, array, stream)
     if stream is None:
-        kept = _follow_unnamed_stream(array, interface)
+        kept = _follow_unnamed_stream(array, address)
+    elif isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ())):
+        # CuPy's arrays name the current stream, and do not keep it alive.
+        kept = sys.modules["cupy"].cuda.get_current_stream()
+        catch_up = functools.partial(_follow_cupys_stream, kept)
     return End(
         array,
         (array, kept),
@@ -71,7 +64,21 @@ def _is_cudas(array: Any, address: int) -> bool:
     return address == 0 or _attribute(address, _MEMORY_TYPE) != 0
 
 
-def _follow_unnamed_stream(array: Any, interface: dict[str, Any]) -> Any:
+def _follow_cupys_stream(first: Any) -> None:
+    current = sys.modules["cupy"].cuda.get_current_stream(first.device_id)
+    if current.ptr != first.ptr:
+        first.wait_event(current.record())
+
+
+def _follow_new_stream(array: Any, first: int | None) -> None:
+    interface = array.__cuda_array_interface__
+    if interface.get("stream") != first:
+        _wait_for_context(interface["data"][0])
+    elif first is None:
+        _follow_unnamed_stream(array, interface["data"][0])
+
+
+def _follow_unnamed_stream(array: Any, address: int) -> Any:
     """Makes the default stream follow the array's work. It may return what keeps the memory alive.
 
     JAX frees or reuses an array's memory when that is deleted or donated, unless DLPack has lent it.
@@ -79,9 +86,9 @@ def _follow_unnamed_stream(array: Any, interface: dict[str, Any]) -> Any:
     if hasattr(array, "__dlpack__"):
         with contextlib.suppress(BufferError):
             return array.__dlpack__(stream=_LEGACY_STREAM)
-    # From version 3 on, a stream of None promises that the array is ready.
-    if "stream" not in interface:
-        _wait_for_context(interface["data"][0])
+    # Numba names no stream for an array of the default one.
+    if not type(array).__module__.startswith("numba"):
+        _wait_for_context(address)
     return None
 
 

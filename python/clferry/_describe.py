@@ -31,4 +31,9 @@ def _reader_of(kind: type) -> Callable[[Any], End]:
 
 def _by_protocol(array: Any) -> End:
     interface = getattr(array, "__cuda_array_interface__", None)
-    return _host.describe_buffer(array) if interface is None else _cuda.describe(array, interface)
+    if interface is not None:
+        return _cuda.describe(array, interface)
+    if isinstance(array, getattr(sys.modules.get("jax"), "Array", ())):
+        # This waits for the array and shares its memory. A buffer could not name all of JAX's types.
+        return _host.describe_numpy(sys.modules["numpy"].asarray(array))
+    return _host.describe_buffer(array)

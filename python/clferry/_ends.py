@@ -68,6 +68,9 @@ class End:
     def announce(self) -> None:
         """Does what the array's library expects just before a transfer starts."""
 
+    def check_memory(self) -> None:
+        """Raises ValueError if the memory has gone, which `storage` cannot always prevent."""
+
 
 def tight_strides(shape: Sequence[int], item_size: int) -> list[int]:
     """The strides of a contiguous array in C order."""

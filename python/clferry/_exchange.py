@@ -95,7 +95,7 @@ def cell_size(end: End, block: Block) -> int:
         raise ValueError(
             f"an array of the shape {end.shape} was given for a block of {block.shape}"
         )
-    if not end.is_contiguous():
+    if end.image is not None or not end.is_contiguous():
         raise LayoutError("a block's array must be contiguous, in C order")
     return end.item_size * math.prod(end.shape[len(block.shape) :])
 

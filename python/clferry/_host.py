@@ -51,7 +51,8 @@ def describe_buffer(array: Any) -> End:
     else:
         dtype = view.format
     # The view also keeps a bytearray from being resized.
-    place, shape, strides = (0, 0, _native.address_of(view), 0), view.shape, view.strides
+    address = _native.address_of(view if view.ndim else view.cast("B"))
+    place, shape, strides = (0, 0, address, 0), view.shape, view.strides
     end = End(view, view, place, shape or (), strides or (), view.itemsize, dtype, view.readonly)
     if letter == "}" and isinstance(view.obj, getattr(sys.modules.get("numpy"), "ndarray", ())):
         end.fields = _records.on_host(view.obj)

@@ -112,7 +112,7 @@ class Communicator:
         self.size: int = comm.size
         # Requests stay here until they are seen to have ended, which frees a dropped one's array.
         self._requests: list[Request] = []
-        self._sweep_at = 8
+        self._posts_until_sweep = 8
 
     def close(self) -> None:
         """Finishes the messages that have met their receive, and fails all others."""
@@ -121,7 +121,7 @@ class Communicator:
 
     def _forget_ended(self) -> None:
         self._requests = [request for request in self._requests if not request.done()]
-        self._sweep_at = max(2 * len(self._requests), 8)
+        self._posts_until_sweep = max(len(self._requests), 8)
 
     def __enter__(self) -> Self:
         return self
@@ -134,7 +134,8 @@ class Communicator:
     def _post(self, end: End, rank: int, tag: int, is_received: bool) -> Request:
         posted = self._native.post(end.place, end.nbytes, rank, tag, is_received, end.storage)
         self._requests.append(request := Request(posted))
-        if len(self._requests) >= self._sweep_at:
+        self._posts_until_sweep -= 1
+        if self._posts_until_sweep <= 0:
             self._forget_ended()
         return request
 

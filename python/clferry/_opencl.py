@@ -90,7 +90,7 @@ def _array(array: Any, queue: Any) -> End:
         dtype.itemsize,
         name_of(dtype),
         queue=queue,
-        fields=_records.on_device(dtype),
+        fields=_records.by_layout(dtype),
     )
 
 

@@ -33,6 +33,18 @@ def _fields(dtype: Any) -> Sequence[range] | None:
     return None if sum(map(len, runs)) == dtype.itemsize else runs
 
 
+def _is_c_struct(dtype: Any) -> bool:
+    """Whether alignment explains each gap. OpenCL aligns a vector, a record here, to its size."""
+    end, strictest = 0, 1
+    members = [dtype.fields[name][:2] for name in dtype.names or ()]
+    for kind, offset in sorted(members, key=lambda member: member[1]):
+        alignment = max(kind.base.itemsize & -kind.base.itemsize, 1)
+        if offset - end >= alignment or not _is_c_struct(kind.base):
+            return False
+        end, strictest = max(end, offset + kind.itemsize), max(strictest, alignment)
+    return not members or bool(dtype.itemsize - end < strictest)
+
+
 def on_host(array: Any) -> Sequence[range] | None:
     """`End.fields` of a NumPy array. Its gaps are padding if its memory was made for its dtype."""
     if array.dtype.names is None:
@@ -40,13 +52,12 @@ def on_host(array: Any) -> Sequence[range] | None:
     first = base = array
     while (base := getattr(base, "base", None)) is not None:
         first = base if isinstance(base, sys.modules["numpy"].ndarray) else first
-    return None if first.dtype == array.dtype else _fields(array.dtype)
+    if first.dtype != array.dtype:
+        return _fields(array.dtype)
+    return None if first.flags.owndata else by_layout(array.dtype)
 
 
 @functools.cache
-def on_device(dtype: Any) -> Sequence[range] | None:
-    """`End.fields` of a device's array. Its gaps are padding if a C struct would have them too."""
-    if getattr(dtype, "names", None) is None:
-        return None
-    members = [(name, dtype.fields[name][0]) for name in dtype.names]
-    return None if sys.modules["numpy"].dtype(members, align=True) == dtype else _fields(dtype)
+def by_layout(dtype: Any) -> Sequence[range] | None:
+    """`End.fields` where nothing tells what the memory was made for, as on a device."""
+    return None if getattr(dtype, "names", None) is None or _is_c_struct(dtype) else _fields(dtype)

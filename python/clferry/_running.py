@@ -28,13 +28,15 @@ class Report(NamedTuple):
 class Running:
     """A native exchange, and the ends that it moves."""
 
-    __slots__ = ("afterwards", "ends", "native", "thread")
+    __slots__ = ("afterwards", "ends", "failure", "native", "thread")
 
     def __init__(self) -> None:
         self.native = _native.Exchange(engine())
         self.ends: list[End] = []
-        # What each wait that sees a run succeed does before it returns.
+        # What has to be done after a run has succeeded. Two threads may call it at once.
         self.afterwards: Callable[[], None] | None = None
+        # Why the latest run is wrong, although the engine has made it.
+        self.failure: ValueError | None = None
         # The only thread that may wait for it, if it has messages.
         self.thread: int | None = None
 
@@ -47,6 +49,7 @@ class Running:
         for end in self.ends:
             end.announce()
         _forget_ended()
+        self.failure = None
         try:
             self.native.start()
             _in_flight.add(self)
@@ -76,10 +79,21 @@ class Running:
             raise
         if found is None:
             raise TimeoutError(f"the transfer has not ended after {timeout} s, and goes on")
-        if self.afterwards is not None:
+        if self in _in_flight:
+            self._conclude()
+        if self.failure is not None:
+            raise self.failure
+        return Report(*found)
+
+    def _conclude(self) -> None:
+        try:
+            for end in self.ends:
+                end.check_memory()
+        except ValueError as error:
+            self.failure = error
+        if self.afterwards is not None and self.failure is None:
             self.afterwards()
         _in_flight.discard(self)
-        return Report(*found)
 
     def is_this_threads(self) -> bool:
         return self.thread in (None, threading.get_ident())
@@ -101,15 +115,38 @@ class Running:
 
 # Work stays here until it is seen to have ended, since dropping a native exchange waits for it.
 _in_flight: set[Running] = set()
-_sweep_at = 1
+_starts_until_sweep = 0
 
 
 def _forget_ended() -> None:
-    """Looks through the work in flight each time that it has doubled."""
-    global _sweep_at
-    if len(_in_flight) >= _sweep_at:
-        ended = (running.is_this_threads() and running.has_ended() for running in list(_in_flight))
-        _sweep_at = 2 * list(ended).count(False) or 1
+    """Looks through the work in flight, after as many starts as it found the last time."""
+    global _starts_until_sweep
+    _starts_until_sweep -= 1
+    if _starts_until_sweep <= 0:
+        ended = [running.is_this_threads() and running.has_ended() for running in list(_in_flight)]
+        _starts_until_sweep = ended.count(False)
+
+
+# The runs that a thread looks after, because they have work `afterwards` and may never be waited for.
+_watched: list[Running] = []
+_watching = threading.Lock()
+
+
+def watch(running: Running) -> None:
+    with _watching:
+        if not _watched:
+            threading.Thread(target=_finish_watched, name="clferry-finish", daemon=True).start()
+        _watched.append(running)
+
+
+def _finish_watched() -> None:
+    while True:
+        time.sleep(0.002 + 1e-4 * len(_watched))
+        ended = {running for running in list(_watched) if running.has_ended()}
+        with _watching:
+            _watched[:] = [running for running in _watched if running not in ended]
+            if not _watched:
+                return
 
 
 @atexit.register

@@ -15,21 +15,35 @@ class _TensorEnd(End):
     __slots__ = ()
 
     def check_writable(self) -> None:
-        whole = self.array if self.array._base is None else self.array._base
-        if whole.grad_fn is not None and sys.modules["torch"].is_grad_enabled():
+        torch, whole = sys.modules["torch"], self.array._base
+        whole = self.array if whole is None else whole
+        if whole.grad_fn is not None and torch.is_grad_enabled() or _has_tangent(self.array):
             raise ValueError(
                 "the destination is the result of an operation that autograd follows, whose gradient "
                 "would then be wrong; use to_device, or copy under torch.no_grad()"
             )
 
-    def announce(self) -> None:
+    def check_memory(self) -> None:
         tensor = self.storage
-        if tensor.data_ptr() != self.place[2]:
+        axes = zip(self.shape, self.strides, strict=True)
+        needed = (tensor.storage_offset() + 1) * self.item_size + sum((n - 1) * s for n, s in axes)
+        is_there = tensor.untyped_storage().nbytes() >= needed or self.size == 0
+        if not is_there or tensor.data_ptr() != self.place[2]:
             raise ValueError(
-                "a tensor's storage has been resized or moved since it was added; make a new Exchange"
+                "a tensor's storage has been freed, resized or moved to shared memory, so its values "
+                "are no longer where the transfer has them"
             )
-        if self.is_written and not tensor.is_inference():
-            sys.modules["torch"].autograd.graph.increment_version(tensor)
+
+    def announce(self) -> None:
+        self.check_memory()
+        if self.is_written:
+            self.check_writable()
+            if not self.storage.is_inference():
+                sys.modules["torch"].autograd.graph.increment_version(self.storage)
+
+
+def _has_tangent(tensor: Any) -> bool:
+    return sys.modules["torch"].autograd.forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def describe(tensor: Any) -> End:
@@ -71,6 +85,8 @@ def _follower(stream: Any) -> Callable[[], None]:
     def follow_current_stream() -> None:
         current = sys.modules["torch"].cuda.current_stream(stream.device_index)
         if current != stream:
+            if sys.modules["torch"].cuda.is_current_stream_capturing():
+                raise ValueError("the stream is being captured, and a graph cannot hold a transfer")
             stream.wait_stream(current)
 
     return follow_current_stream
@@ -82,8 +98,7 @@ def is_tensor(array: Any) -> bool:
 
 def move_in_graph(tensor: Any, device: Any, move: Callable[[Any, Any], Any]) -> Any:
     """Gives `move(tensor, device)`, through which gradients flow as they do through `Tensor.to`."""
-    torch = sys.modules["torch"]
-    if tensor.requires_grad or torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+    if tensor.requires_grad or _has_tangent(tensor):
         return _move_function().apply(tensor, device, move)
     return move(tensor, device)
 
@@ -107,7 +122,8 @@ def _move_function() -> Any:
 
         @staticmethod
         def move_derivative(tensor: Any, device: Any, move: Any) -> Any:
-            """Autograd may hand over a sparse, a lazily conjugated or an expanded tensor."""
+            """Autograd may hand over a tensor that is sparse, lazy or expanded."""
+            tensor = tensor.clone() if tensor._is_zerotensor() else tensor
             plain = tensor.to_dense().resolve_conj().resolve_neg().contiguous()
             return move_in_graph(plain, device, move)
 

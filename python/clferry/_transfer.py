@@ -1,6 +1,5 @@
 """Single copies, blocking or not."""
 
-import contextlib
 import sys
 import threading
 from typing import Any
@@ -8,8 +7,7 @@ from typing import Any
 from . import _moves, _native
 from ._describe import describe
 from ._ends import End
-from ._errors import FAILURES
-from ._running import Report, Running
+from ._running import Report, Running, watch
 
 
 def _axis_order(end: End) -> list[tuple[int, bool]]:
@@ -131,14 +129,9 @@ def copy_async(src: Any, dst: Any, *, src_queue: Any = None, dst_queue: Any = No
     running.start()
     # The assignment must not depend on a wait, since the transfer may be dropped.
     if running.afterwards is not None and _allows_threads(source):
-        threading.Thread(target=_finish, args=[running], name="clferry-finish", daemon=True).start()
+        watch(running)
     return Transfer(running)
 
 
 def _allows_threads(end: End) -> bool:
     return end.queue is None or not _native.is_single_threaded(end.queue.device.platform.name)
-
-
-def _finish(running: Running) -> None:
-    with contextlib.suppress(*FAILURES):  # The transfer's own wait raises them.
-        running.wait(None)

@@ -141,17 +141,23 @@ def two_threads(queue):
 
 
 def blocked_by_another_thread(queue):
-    """A blocking call waits for an event that another thread sets only after its own enqueue."""
-    x, gate, back = cl.Buffer(queue.context, 0, N), cl.UserEvent(queue.context), np.ones(N, "u1")
-    cl.enqueue_fill_buffer(queue, x, np.uint8(7), 0, N)
+    """A blocking read waits for an event that another thread sets only after its own fill."""
+    for properties in 0, PROPERTIES.OUT_OF_ORDER_EXEC_MODE_ENABLE:
+        own, back = cl.CommandQueue(queue.context, properties=properties), np.ones(N, "u1")
+        x, gate = cl.Buffer(own.context, 0, N), cl.UserEvent(own.context)
+        cl.enqueue_fill_buffer(own, x, np.uint8(7), 0, N).wait()
 
-    def enqueue_and_open():
-        cl.enqueue_marker(queue)
-        gate.set_status(COMPLETE)
+        def fill_and_open(own=own, x=x, gate=gate):
+            filled = cl.enqueue_fill_buffer(own, x, np.uint8(9), 0, N)
+            if own.properties:
+                filled.wait()
+            gate.set_status(COMPLETE)
 
-    threading.Timer(0.1, enqueue_and_open).start()
-    cl.enqueue_copy(queue, back, x, wait_for=[gate])
-    show(back.min(), back.max())
+        threading.Timer(0.5, fill_and_open).start()
+        cl.enqueue_copy(own, back, x, wait_for=[gate])
+        show(back.min(), back.max())
+        if queue.device.type & cl.device_type.GPU:  # NVIDIA runs every queue in order.
+            break
 
 
 def events(queue):

@@ -8,6 +8,7 @@ import clferry
 import numpy as np
 import pyopencl as cl
 import pyopencl.array as cla
+import pyopencl.cltypes
 import pyopencl.tools
 import pytest
 
@@ -213,6 +214,15 @@ def test_whole_records_move_with_their_padding_in_any_call(queues):
     dsts = [np.zeros_like(data), pinned[:], clferry.to_host(there), cla.empty_like(there)]
     clferry.broadcast(there, dsts)
     assert all(clferry.to_host(dst).tobytes() == data.tobytes() for dst in dsts)
+
+
+def test_a_struct_that_opencl_has_aligned_is_whole(queues):
+    members = np.dtype([("id", "i4"), ("position", cl.cltypes.float4), ("mass", "f4")])
+    struct, _ = cl.tools.match_dtype_to_c_struct(queues[0].device, "particle", members)
+    data = np.frombuffer(bytes(range(2 * struct.itemsize)), struct)
+    dst = cla.empty(queues[1], 2, struct)
+    clferry.broadcast(clferry.to_device(data, queues[0]), [dst])
+    assert struct.itemsize == 48 and clferry.to_host(dst).tobytes() == data.tobytes()
 
 
 def test_new_arrays_keep_their_order_and_their_own_memory(queues):

@@ -34,6 +34,13 @@ def test_an_array_is_read_once_it_has_been_computed(queues):
         clferry.copy(host, slowly_filled(5.0))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "complex64", "float16"])
+def test_a_scalar_or_an_array_of_any_type_is_a_source(dtype):
+    for shape in (), (2, 3):
+        found = clferry.to_host(jax.numpy.full(shape, 3, dtype))
+        assert (found.shape, found.dtype) == (shape, dtype) and (found == 3).all()
+
+
 def test_a_transfer_keeps_the_memory_of_a_deleted_array(queues):
     dst, src = cla.zeros(queues[0], 1 << 18, "f4"), slowly_filled(1.0)
     with held_fill(dst.queue, dst, 0):

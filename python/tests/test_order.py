@@ -87,7 +87,10 @@ def test_memory_with_no_queue_is_refused_and_follows_one_that_is_named(queues, m
 def test_a_dropped_transfer_completes_with_no_further_call(queues, view):
     x, dst = zeros(queues[0]), view(np.zeros((40, 25), "i4"))
     with held_fill(x.queue, x, 7):
-        clferry.copy_async(x.reshape(40, 25), dst)
+        threads = threading.active_count()
+        for _ in range(20):
+            clferry.copy_async(x.reshape(40, 25), dst)
+        assert threading.active_count() <= threads + 1
     deadline = time.monotonic() + 20
     while not (dst == 7).all():
         assert time.monotonic() < deadline

@@ -65,7 +65,7 @@ def plain_output(name):
         ("errors", 2),
         ("order", 3),
         ("out_of_order", 1),
-        ("blocked_by_another_thread", 0),
+        ("blocked_by_another_thread", 1),
         ("events", 4),
         ("linked", 0),
     ],
@@ -83,7 +83,8 @@ def test_another_threads_command_never_runs_during_a_read(under, persona):
     orders = f"{persona}; delay ReadBuffer us=1000; delay Barrier us=2000"
     done, report = under("--always", *PROGRAM, "two_threads", **beneath(orders))
     assert set(done.stdout.split()) == {"0"}
-    assert report["calls_taken"] > 0 and "failure" not in report
+    assert report["shared-queue"] > 0 and "failure" not in report
+    assert report["calls_taken"] > 0 or persona
 
 
 @pytest.mark.parametrize(
@@ -120,6 +121,17 @@ def test_a_program_may_close_the_loader_and_open_it_again(under, c_program):
         assert (done.stdout, report["calls_taken"]) == ("eight pixels\n" * 2, taken)
 
 
+def test_an_exit_handler_may_make_the_first_long_read_or_wait_for_a_pending_one(under, c_program):
+    assert under(c_program, "read-at-exit", **beneath("set gpus 1"))[0].stdout == "0 7\n"
+    done, report = under("--always", c_program, "finish-at-exit")
+    assert (done.stdout, report["calls_taken"]) == ("0 7\n", 1)
+
+
+def test_a_context_goes_when_a_buffers_destructor_releases_it(under, c_program):
+    done, report = under("--always", c_program, "release-in-callback", "6", **beneath("set peaks"))
+    assert report["calls_taken"] == 6 and int(re.search(r"contexts (\d+)", done.stderr)[1]) <= 3
+
+
 def test_a_run_inside_a_run_is_counted_by_both(under, c_program, tmp_path):
     inner = tmp_path / "inner"
     _, outer = under(CLFERRY, "run", "--always", "--report", inner, c_program)
@@ -135,6 +147,10 @@ def test_a_call_that_does_not_block_does_not_time_the_driver(under):
     assert done.stdout == plain_output("long_calls_behind_an_event")
     assert report["not-started"] == 3
 
+    # Where such calls are never taken, no buffer is made to time the driver with.
+    done, _ = under(*PROGRAM, "long_calls_behind_an_event", **beneath("set gpus 1; set peaks"))
+    assert "peak mems 1\n" in done.stderr
+
 
 @pytest.mark.parametrize("persona, taken", [("", 10), ("set gpus 1;", 5)])
 def test_contexts_and_buffers_go_when_the_program_releases_them(under, persona, taken):
@@ -142,7 +158,7 @@ def test_contexts_and_buffers_go_when_the_program_releases_them(under, persona, 
     done, report = under("--always", *PROGRAM, "release", **beneath(persona + "set peaks 1"))
     peaks = {name: int(count) for name, count in re.findall(r"peak (\w+) (\d+)", done.stderr)}
     assert report["calls_taken"] == taken
-    assert peaks["contexts"] == 2 and peaks["mems"] <= 2
+    assert peaks["contexts"] == 2 and peaks["mems"] <= 3
 
 
 def test_a_relay_is_pointed_out_and_mapped_memory_is_left_alone(under):

@@ -96,6 +96,21 @@ def test_an_exchange_refuses_to_run_once_a_storage_has_been_resized(device):
     with pytest.raises(ValueError, match="resized"):
         exchange.run()
     assert not found.any()
+    whole = torch.ones(1000, device=device)
+    part = whole[500:]
+    whole.untyped_storage().resize_(2400)
+    with pytest.raises(ValueError, match="resized"):
+        clferry.to_host(part)
+
+
+def test_a_transfer_fails_if_its_tensor_has_moved_to_shared_memory(queues):
+    src, there = torch.ones(16), cla.zeros(queues[0], 16, "f4")
+    with held_fill(there.queue, there, 0):
+        transfer = clferry.copy_async(src, there)
+        src.share_memory_()
+    for _ in range(2):
+        with pytest.raises(ValueError, match="shared memory"):
+            transfer.wait()
 
 
 def run_exchange_twice(src, dst, save):
@@ -131,6 +146,11 @@ def test_only_a_result_that_autograd_follows_may_not_be_written(device):
     with pytest.raises(ValueError, match="no_grad"):
         clferry.copy(src[1:], result[1:])
     assert (result == 2).all()
+    joins, exchange = torch.zeros(4, device=device), clferry.Exchange()
+    exchange.add(src, joins)
+    joins += leaf
+    with pytest.raises(ValueError, match="no_grad"):
+        exchange.run()
     clferry.copy(src[1:], leaf[1:])
     with torch.no_grad():
         clferry.copy(src, result)
@@ -148,6 +168,9 @@ def test_gradients_flow_through_to_device_and_to_host(device, dtype):
     x = torch.randn(2, 3, dtype=dtype, generator=torch.manual_seed(1), requires_grad=True)
     assert torch.autograd.gradcheck(there_and_back, [x], check_forward_ad=True)
     assert torch.autograd.gradgradcheck(there_and_back, [x])
+    real = torch.ones(3, requires_grad=True)
+    clferry.to_device(real, device).sgn().sum().backward()
+    assert real.grad.tolist() == [0] * 3
     with torch.no_grad():
         assert not clferry.to_device(x, device).requires_grad
 

@@ -27,6 +27,10 @@ pub enum PeerPolicy {
 /// A probe waits for one command as long as the engine would, within these bounds.
 const TIMEOUT: [Duration; 2] = [Duration::from_secs(2), Duration::from_secs(10)];
 
+/// A shared buffer takes NVIDIA's driver over a millisecond, and leaves 256 bytes behind when it is
+/// freed. So a program that has freed this many gets plain ones, which go through bounce buffers.
+const MAX_FREED_SHARED: usize = 4096;
+
 pub struct Peers {
     policy: PeerPolicy,
     timeout: Duration,
@@ -139,7 +143,9 @@ impl Peers {
     pub fn alloc_shared(&self, context: &Context, bytes: usize) -> Option<Imported> {
         let gpu = context.info();
         self.timeout().and(gpu.cuda_ordinal)?;
+        let is_probe = matches!(self.policy, PeerPolicy::Unprobed);
         if !context.single_device
+            || Imported::freed() >= MAX_FREED_SHARED && !is_probe
             || !gpu.quirks.imports_stay_acquired
             || bytes < Shared::granule(gpu).ok()?
         {

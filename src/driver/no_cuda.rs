@@ -86,6 +86,10 @@ pub struct Imported {
 }
 
 impl Imported {
+    pub fn freed() -> usize {
+        0
+    }
+
     pub fn allocate(cuda: &Context, _: &opencl::Context, _len: usize) -> Result<Self> {
         match cuda.never {}
     }

@@ -163,6 +163,7 @@ layered_test!(
             let ([x, y], [first, second]) =
                 ([&data, &zeros].map(image), [0; 2].map(|_| other.buffer(0, &zeros)));
             let copy = |src: &Rect, dst: &Rect| {
+                // SAFETY: the handles are live.
                 assert_eq!(unsafe { clferry_copy_image_rect(ferry.0, src, dst, &size) }, 0);
             };
             let packed = |buffer| Rect(on(other, buffer, offset), [0; 3], 0, 0);

@@ -78,3 +78,24 @@ cuda_test!(
         assert!(found.iter().all(|&(_, bytes)| bytes < TOLERATED), "bytes per round: {found:.1?}");
     }
 );
+
+cuda_test!(
+    2,
+    "",
+    "clear",
+    fn a_program_that_keeps_freeing_long_buffers_gets_plain_ones_and_keeps_the_peer_route() {
+        let (engine, a, b) = setup_with(Engine::builder().route(Route::CudaPeer));
+        let data = noise(1, 2 * MIB);
+        let (x, churn) = (a.upload(&data).unwrap(), || drop(b.alloc::<u8>(data.len()).unwrap()));
+        (0..4096).for_each(|_| churn());
+        if cuda::on_stand_in() {
+            churn();
+            assert_eq!(layer::count("import"), 4097);
+        } else {
+            assert!(growth(&churn) < TOLERATED);
+        }
+        let y = b.alloc(data.len()).unwrap();
+        assert_eq!(engine.copy(&x, &y).unwrap().wait().unwrap().route, Route::CudaPeer);
+        assert_holds(&y, &data);
+    }
+);

@@ -1,5 +1,6 @@
 //! The threads that go on after a call has returned, and what an exit does about them.
 
+use std::cell::Cell;
 use std::sync::Once;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
@@ -14,7 +15,13 @@ const MAX_THREADS: usize = 64;
 const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 
 static THREADS: AtomicUsize = AtomicUsize::new(0);
+/// Set once an exit has stopped waiting for the threads, since the drivers are then going.
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
+
+thread_local! {
+    static IS_BACKGROUND: Cell<bool> = const { Cell::new(false) };
+    static RUNS_THE_EXIT: Cell<bool> = const { Cell::new(false) };
+}
 
 /// The right to start one thread.
 pub struct Permit(());
@@ -30,6 +37,7 @@ impl Permit {
     /// The thread's name makes its calls count as the engine's.
     pub fn spawn(self, work: impl FnOnce() + Send + 'static) -> io::Result<()> {
         let run = move || {
+            IS_BACKGROUND.set(true);
             work();
             drop(self);
         };
@@ -52,16 +60,26 @@ pub fn wait_first_at_exit() {
         while waits && THREADS.load(SeqCst) > 0 && began.elapsed() < EXIT_TIMEOUT {
             thread::sleep(Duration::from_millis(1));
         }
+        RUNS_THE_EXIT.set(true);
         IS_EXITING.store(true, SeqCst);
     }
     OWNER.store(process::id(), SeqCst);
     unsafe { libc::atexit(wait) };
 }
 
-/// Sleeps, and never returns once an exit has stopped waiting, since the drivers are then going.
+/// For a call of the program's that may need the threads. If an exit handler makes it, the drivers are
+/// still there, so the threads go on until that handler has returned.
+pub fn resume_during_exit() {
+    if IS_EXITING.load(SeqCst) && !crate::engine::is_own_call() {
+        IS_EXITING.store(false, SeqCst);
+        RUNS_THE_EXIT.get().then(wait_first_at_exit);
+    }
+}
+
+/// Sleeps. One of the threads stays asleep for as long as the process is exiting.
 pub fn sleep(time: Duration) {
     thread::sleep(time);
-    while IS_EXITING.load(SeqCst) {
-        thread::park();
+    while IS_BACKGROUND.get() && IS_EXITING.load(SeqCst) {
+        thread::sleep(Duration::from_millis(1));
     }
 }

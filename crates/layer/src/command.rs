@@ -68,15 +68,20 @@ impl Command {
 
     fn move_now(self, alone: &Alone, device: &Device, transfer: &Transfer) -> Result<i32, Reason> {
         let (context, allows_barriers) = (device.raw_context(), device.info().allows_barriers());
+        let start = self.mark(context, self.wait_count, self.wait_list).ok_or(Reason::Unusual)?;
+        // The call keeps its place while it waits for earlier work, if later commands can wait in the
+        // queue and would have had to anyway. Otherwise they might be what it is waiting for.
+        if !allows_barriers || self.properties().is_none_or(is_out_of_order) {
+            start.wait();
+        }
+        let gate = allows_barriers.then(|| Event::user(context).ok_or(Reason::Failed));
+        let _hold = alone.hold(gate.transpose()?).ok_or(Reason::SharedQueue)?;
         // Without barriers, a callback that enqueues would have to wait for the transfer, on the very
         // thread by which the driver may report the transfer's progress.
         if !allows_barriers && events::program_uses_callbacks() {
             return Err(Reason::SharedQueue);
         }
-        let start = self.mark(context, self.wait_count, self.wait_list);
-        let start = start.filter(Event::wait).ok_or(Reason::Unusual)?;
-        let gate = allows_barriers.then(|| Event::user(context).ok_or(Reason::Failed));
-        let _hold = alone.hold(gate.transpose()?).ok_or(Reason::SharedQueue)?;
+        start.wait().then_some(()).ok_or(Reason::Unusual)?;
         let began = Instant::now();
         let code = transfer.run_or_leave_to_driver(device);
         if code == CL_SUCCESS && !self.event.is_null() {
@@ -106,13 +111,17 @@ impl Command {
         Ok(())
     }
 
+    fn properties(self) -> Option<u64> {
+        info!(clGetCommandQueueInfo(self.queue, CL_QUEUE_PROPERTIES) -> u64)
+    }
+
     /// Enqueues a command that does nothing, and waits for what the program's own would wait for with
     /// this list. The driver checks the list.
     fn mark(self, context: Raw, count: u32, wait_list: *const Raw) -> Option<Event> {
-        let properties = info!(clGetCommandQueueInfo(self.queue, CL_QUEUE_PROPERTIES) -> u64)?;
+        let properties = self.properties()?;
         let is_timed = properties & CL_QUEUE_PROFILING_ENABLE != 0 && !self.event.is_null();
         let marker = Event::new(|event| {
-            if properties & CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE == 0 && !is_timed {
+            if !is_out_of_order(properties) && !is_timed {
                 // Here a barrier is the same as OpenCL's marker, and NVIDIA's ends much sooner.
                 return next!(clEnqueueBarrierWithWaitList(self.queue, count, wait_list, event));
             }
@@ -130,6 +139,10 @@ impl Command {
         });
         marker.inspect(|_| _ = next!(clFlush(self.queue)))
     }
+}
+
+fn is_out_of_order(properties: u64) -> bool {
+    properties & CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE != 0
 }
 
 /// A call that has returned, and whose bytes have yet to move.
@@ -152,7 +165,13 @@ impl Pending {
         let code =
             if start.wait() { transfer.run_or_leave_to_driver(&device) } else { CL_COMPLETE };
         // The program may release its context as soon as the gate opens, and expects it to go then.
+        // The memory object goes after the command, since its destructor may call the program back.
+        let mem = transfer.mem();
+        next!(clRetainMemObject(mem));
         drop((transfer, start, device));
-        gate.set_status(code);
+        engine::as_programs_calls(|| {
+            gate.set_status(code);
+            next!(clReleaseMemObject(mem));
+        });
     }
 }

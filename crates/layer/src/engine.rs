@@ -30,7 +30,16 @@ pub fn is_own_call() -> bool {
 
 /// Runs code that uses the engine on one of the program's threads.
 pub fn as_own_calls<T>(work: impl FnOnce() -> T) -> T {
-    let before = IS_OWN.replace(Some(true));
+    with_own(true, work)
+}
+
+/// Runs calls in which the driver may call the program back, on one of our threads.
+pub fn as_programs_calls<T>(work: impl FnOnce() -> T) -> T {
+    with_own(false, work)
+}
+
+fn with_own<T>(is_own: bool, work: impl FnOnce() -> T) -> T {
+    let before = IS_OWN.replace(Some(is_own));
     let result = work();
     IS_OWN.set(before);
     result

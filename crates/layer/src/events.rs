@@ -13,7 +13,7 @@ use opencl_sys::cl_icd::cl_icd_dispatch;
 use opencl_sys::*;
 use rustc_hash::FxHashMap;
 
-use crate::{Raw, engine, lock, store};
+use crate::{Raw, background, engine, lock, store};
 
 type Notify = unsafe extern "C" fn(Raw, i32, Raw);
 
@@ -86,6 +86,7 @@ pub fn program_uses_callbacks() -> bool {
 pub fn install(table: &mut cl_icd_dispatch) {
     table.clRetainEvent = Some(clRetainEvent);
     table.clReleaseEvent = Some(clReleaseEvent);
+    table.clWaitForEvents = Some(clWaitForEvents);
     table.clGetEventInfo = Some(clGetEventInfo);
     table.clGetEventProfilingInfo = Some(clGetEventProfilingInfo);
     table.clSetEventCallback = Some(clSetEventCallback);
@@ -138,6 +139,11 @@ unsafe extern "C" fn clReleaseEvent(event: Raw) -> i32 {
     next!(clReleaseEvent(event))
 }
 
+unsafe extern "C" fn clWaitForEvents(count: u32, events: *const Raw) -> i32 {
+    background::resume_during_exit();
+    next!(clWaitForEvents(count, events))
+}
+
 unsafe extern "C" fn clGetEventInfo(
     event: Raw,
     what: u32,
@@ -145,6 +151,7 @@ unsafe extern "C" fn clGetEventInfo(
     to: Raw,
     size: *mut usize,
 ) -> i32 {
+    background::resume_during_exit();
     let code = next!(clGetEventInfo(event, what, room, to, size));
     if (code, what) == (CL_SUCCESS, CL_EVENT_COMMAND_TYPE)
         && let Some(command_type) = with_replacement(event, |replacement| replacement.command_type)

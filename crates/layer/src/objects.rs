@@ -47,14 +47,15 @@ pub fn owners_of(queue: Raw) -> Option<(Raw, Raw)> {
     objects.queues.get(&(queue as usize)).map(|queue| (queue.context as Raw, queue.device as Raw))
 }
 
-/// It is `None` for a queue that the program does not hold. `use_it` must not call the driver.
+/// It is `None` for a queue that the program does not hold. `use_it` must not wait, or make a call in
+/// which the driver could call the program back.
 pub fn with_traffic<T>(queue: Raw, use_it: impl FnOnce(&mut Traffic) -> T) -> Option<T> {
     lock(&OBJECTS).queues.get_mut(&(queue as usize)).map(|queue| use_it(&mut queue.traffic))
 }
 
-/// The same, for all queues.
-pub fn map_traffic<T>(use_it: impl Fn(&Traffic) -> T) -> Vec<T> {
-    lock(&OBJECTS).queues.values().map(|queue| use_it(&queue.traffic)).collect()
+/// The same, for all queues. None of them can be released meanwhile.
+pub fn map_traffic<T>(use_it: impl Fn(Raw, &Traffic) -> T) -> Vec<T> {
+    lock(&OBJECTS).queues.iter().map(|(&raw, queue)| use_it(raw as Raw, &queue.traffic)).collect()
 }
 
 /// Counts as one of the program's references to a context, for work that outlasts a call.

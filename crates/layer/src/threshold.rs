@@ -32,9 +32,17 @@ const MARGIN: f64 = 1.3;
 
 static ALWAYS: LazyLock<bool> = LazyLock::new(|| summary::is_set(summary::ALWAYS));
 
-/// The least size that gains, for each device and whether the call writes. It is `None` while that is
-/// being measured.
-static LEAST: Mutex<BTreeMap<(usize, bool), Option<usize>>> = Mutex::new(BTreeMap::new());
+/// What is known for each device, and whether the call writes.
+static TIMINGS: Mutex<BTreeMap<(usize, bool), Timing>> = Mutex::new(BTreeMap::new());
+
+#[derive(Clone, Copy)]
+enum Timing {
+    InBackground,
+    /// The driver's other calls are never taken, so it is not timed behind the program's back.
+    LeftToABlockingCall,
+    /// The least size that gains.
+    Least(usize),
+}
 
 /// Whether the program's call may take its time.
 #[derive(Clone, Copy, PartialEq)]
@@ -76,12 +84,13 @@ pub fn device_if_quicker(
         }
     }
     let key = (device as usize, is_write);
-    let known = lock(&LEAST).get(&key).copied();
+    let known = lock(&TIMINGS).get(&key).copied();
     let least = match (known, blocking) {
-        (Some(Some(least)), _) => least,
+        (Some(Timing::Least(least)), _) => least,
         // No lock is held meanwhile, so threads that come at once each measure.
         (_, Blocking::Yes) => measure_and_remember(context, key),
-        (Some(None), Blocking::No) => return Err(Reason::NotStarted),
+        (Some(Timing::InBackground), Blocking::No) => return Err(Reason::NotStarted),
+        (Some(Timing::LeftToABlockingCall), Blocking::No) => return Err(Reason::NotBlocking),
         (None, Blocking::No) => {
             measure_in_background(context, key);
             return Err(Reason::NotStarted);
@@ -97,10 +106,16 @@ fn adopt(context: Raw, device: Raw) -> Result<Device, Reason> {
 
 fn measure_in_background(context: Raw, key: (usize, bool)) {
     let Some(permit) = Permit::new() else { return };
-    lock(&LEAST).entry(key).or_insert(None);
+    lock(&TIMINGS).entry(key).or_insert(Timing::InBackground);
     let context = ContextReference::new(context);
-    if permit.spawn(move || _ = measure_and_remember(context.raw(), key)).is_err() {
-        lock(&LEAST).remove(&key);
+    let measure = move || match adopt(context.raw(), key.0 as Raw) {
+        Ok(device) if !device.info().allows_barriers() => {
+            remember(key, Timing::LeftToABlockingCall)
+        }
+        _ => _ = measure_and_remember(context.raw(), key),
+    };
+    if permit.spawn(measure).is_err() {
+        lock(&TIMINGS).remove(&key);
     }
 }
 
@@ -108,7 +123,16 @@ fn measure_in_background(context: Raw, key: (usize, bool)) {
 fn measure_and_remember(context: Raw, key @ (device, is_write): (usize, bool)) -> usize {
     let device = adopt(context, device as Raw);
     let least = device.map_or(0, |device| measure(&device, is_write).unwrap_or(usize::MAX));
-    *lock(&LEAST).entry(key).or_default().get_or_insert(least)
+    remember(key, Timing::Least(least));
+    least
+}
+
+/// The first size that has been measured stays.
+fn remember(key: (usize, bool), timing: Timing) {
+    let mut all = lock(&TIMINGS);
+    if !matches!(all.get(&key), Some(Timing::Least(_))) {
+        all.insert(key, timing);
+    }
 }
 
 /// The least of `SIZES` at which clferry wins, in a queue and a buffer of our own.

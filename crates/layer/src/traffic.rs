@@ -14,7 +14,7 @@ use opencl_sys::cl_icd::cl_icd_dispatch;
 use opencl_sys::{CL_COMPLETE, CL_SUCCESS};
 
 use crate::events::Event;
-use crate::{Raw, engine, objects};
+use crate::{Raw, background, engine, objects};
 
 /// Set once the program holds an extension's enqueue function, whose calls no layer sees.
 static HAS_UNSEEN_CALLS: AtomicBool = AtomicBool::new(false);
@@ -28,6 +28,8 @@ pub struct Traffic {
     inside: usize,
     /// Set while a blocking call moves its bytes.
     gate: Option<Arc<Gate>>,
+    /// Whether two have ever been inside at once.
+    has_overlapped: bool,
 }
 
 /// Keeps other threads' commands behind a blocking call.
@@ -38,12 +40,15 @@ struct Gate {
 }
 
 impl Gate {
-    /// The barrier is enqueued only here, so a program with one thread never pays for it.
-    fn stay_behind(&self, queue: Raw) {
-        let enqueue_barrier = |event: &Event| {
+    /// Returns whether it could. A program with one thread never comes here, and pays for no barrier.
+    fn enqueue_barrier(&self, queue: Raw) -> bool {
+        self.event.as_ref().is_some_and(|event| {
             next!(clEnqueueBarrierWithWaitList(queue, 1, &event.raw(), null_mut())) == CL_SUCCESS
-        };
-        if !self.event.as_ref().is_some_and(enqueue_barrier) {
+        })
+    }
+
+    fn stay_behind(&self, queue: Raw) {
+        if !self.enqueue_barrier(queue) {
             self.opened.wait();
         }
     }
@@ -56,7 +61,9 @@ pub struct Call {
 
 impl Call {
     pub fn enter(queue: Raw) -> Self {
+        background::resume_during_exit();
         let gate = objects::with_traffic(queue, |traffic| {
+            traffic.has_overlapped |= traffic.inside > 0;
             traffic.entered += 1;
             traffic.inside += 1;
             traffic.gate.clone()
@@ -97,12 +104,14 @@ impl Alone {
     }
 
     /// Keeps all later commands back until the hold is dropped, unless a call has entered already. With
-    /// a user event they wait in the queue, and without one their threads wait.
+    /// a user event they wait in the queue, and without one their threads wait. So a queue that threads
+    /// have used at once is held only with an event.
     pub fn hold(&self, event: Option<Event>) -> Option<Hold> {
         let hold =
             Hold { queue: self.queue, gate: Arc::new(Gate { event, opened: OnceLock::new() }) };
         let close = |traffic: &mut Traffic| {
-            self.is_latest(traffic).then(|| traffic.gate = Some(hold.gate.clone()))
+            let may_hold = hold.gate.event.is_some() || !traffic.has_overlapped;
+            (may_hold && self.is_latest(traffic)).then(|| traffic.gate = Some(hold.gate.clone()))
         };
         objects::with_traffic(self.queue, close)??;
         Some(hold)
@@ -177,16 +186,29 @@ pub fn install(table: &mut cl_icd_dispatch) {
         clEnqueueTask(A B C D)
         clEnqueueWaitForEvents(A B)
     }
+    table.clFinish = Some(clFinish);
     table.clGetExtensionFunctionAddress = Some(clGetExtensionFunctionAddress);
     table.clGetExtensionFunctionAddressForPlatform = Some(clGetExtensionFunctionAddressForPlatform);
+}
+
+/// It adds no command, so it need not keep a call from being alone.
+unsafe extern "C" fn clFinish(queue: Raw) -> i32 {
+    background::resume_during_exit();
+    if let Some(gate) = objects::with_traffic(queue, |traffic| traffic.gate.clone()).flatten() {
+        gate.opened.wait();
+    }
+    next!(clFinish(queue))
 }
 
 unsafe fn note_lookup(name: *const c_char, function: Raw) -> Raw {
     let enqueues = || unsafe { CStr::from_ptr(name) }.to_bytes().starts_with(b"clEnqueue");
     if !function.is_null() && enqueues() && !engine::is_own_call() {
         HAS_UNSEEN_CALLS.store(true, SeqCst);
-        // A blocking call that is moving its bytes cannot keep that function's commands back.
-        for gate in objects::map_traffic(|traffic| traffic.gate.clone()).into_iter().flatten() {
+        // A blocking call that holds its queue would not see that function's commands come.
+        let without_barrier = |queue, traffic: &Traffic| {
+            traffic.gate.clone().filter(|gate| !gate.enqueue_barrier(queue))
+        };
+        for gate in objects::map_traffic(without_barrier).into_iter().flatten() {
             gate.opened.wait();
         }
     }

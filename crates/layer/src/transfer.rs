@@ -155,6 +155,10 @@ impl Request {
 }
 
 impl Transfer {
+    pub fn mem(&self) -> Raw {
+        self.request.mem as Raw
+    }
+
     /// Moves the bytes, and counts the call as taken. After a failure the source is unchanged, so the
     /// driver can still make the whole call. Must be called within `as_own_calls`.
     pub fn run(&self) -> Result<(), Reason> {

@@ -157,6 +157,11 @@ impl Shared {
 }
 
 impl Imported {
+    /// How many the process has freed.
+    pub fn freed() -> usize {
+        Ownership::freed()
+    }
+
     pub fn allocate(cuda: &Arc<Context>, into: &opencl::Context, len: usize) -> Result<Self> {
         let (shared, descriptor) =
             Shared::allocate(cuda, len.next_multiple_of(Shared::granule(cuda.gpu)?))?;

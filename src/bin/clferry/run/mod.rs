@@ -76,8 +76,9 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         }
     };
     let bytes = fs::read(&counters_file)?;
-    // A process that outlives the program may still need the loader and the drivers named there.
-    folder.disable_cleanup(child::has_left_processes());
+    // A process that outlives the program may still need a loader that has been set up there.
+    let has_more_than_counters = fs::read_dir(folder.path())?.count() > 1;
+    folder.disable_cleanup(has_more_than_counters && child::has_left_processes());
     drop(folder);
     let mut values = bytes.as_chunks().0.iter().copied().map(u64::from_ne_bytes);
     let counters = Counters::<u64>::default().map(|_| values.next().unwrap_or(0));

@@ -40,10 +40,7 @@ impl ByMessages {
                 let reducer = arithmetic.reducer_on(core, context).ok()?;
                 let own = share(job.part / arithmetic.element, job.rank, job.ranks).len()
                     * arithmetic.element;
-                Some((
-                    reducer,
-                    core.alloc(context, own * (job.ranks - 1), MemoryKind::Shareable).ok()?,
-                ))
+                Some((reducer, core.alloc(context, own * (job.ranks - 1), MemoryKind::Plain).ok()?))
             }
             _ => None,
         };
