@@ -64,6 +64,9 @@ def creation(queue):
 def errors(queue):
     host, other = np.zeros(N, "u1"), make_queues()[0]
     x, image = cl.Buffer(queue.context, 0, N), cl.create_image(queue.context, 0, RGBA, (8, 8))
+    # NVIDIA's driver takes another context's event, and would wait for it.
+    foreign = cl.UserEvent(other.context)
+    foreign.set_status(COMPLETE)
     closed = [
         cl.Buffer(queue.context, flags, N)
         for flags in (FLAGS.HOST_NO_ACCESS, FLAGS.HOST_READ_ONLY, FLAGS.HOST_WRITE_ONLY)
@@ -73,7 +76,7 @@ def errors(queue):
         for dst, src, where in [
             (x, host, {"dst_offset": 1}),
             (host, cl.Buffer(other.context, 0, N), {}),
-            (x, host, {"wait_for": [cl.UserEvent(other.context)]}),
+            (x, host, {"wait_for": [foreign]}),
             (x, host, box | {"buffer_pitches": (4,)}),
             (x, host, box | {"buffer_pitches": (N,)}),
             (image, host, {"origin": (1, 0), "region": (8, 8)}),

@@ -287,6 +287,12 @@ fn a_soak_passes_on_cpus_and_on_strict_gpus_and_fails_on_dropped_writes() {
 }
 
 #[test]
+fn a_soak_takes_a_route_that_has_been_forced() {
+    let (out, _) = run(clferry("check --soak 2s").env("CLFERRY_ROUTE", "staged"), 0);
+    assert!(out.contains("no wrong byte"), "{out}");
+}
+
+#[test]
 fn a_soak_holds_few_handles_however_many_transfers_it_makes() {
     let (out, err) =
         run(layered(&mut clferry("check --soak 5s --json"), "set gpus 2; set peaks"), 0);

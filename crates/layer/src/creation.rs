@@ -13,7 +13,7 @@ use crate::threshold::Blocking;
 use crate::transfer::Request;
 use crate::{Raw, counters, engine, lock, objects, reads_and_writes, store, threshold};
 
-/// The objects that we have filled, each with the flags that the program gave.
+/// The objects that we have filled, each with the flags that the driver would have reported.
 static FILLED: Mutex<BTreeMap<usize, u64>> = Mutex::new(BTreeMap::new());
 
 pub fn install(table: &mut cl_icd_dispatch) {
@@ -53,7 +53,7 @@ unsafe fn create_and_fill(
         let transfer = describe(mem).and_then(|request| request.adopt(&device));
         let filled = transfer.ok_or(Reason::Unusual).and_then(|transfer| transfer.run());
         filled
-            .and_then(|()| remember(mem, flags))
+            .and_then(|()| remember(mem, reported_flags(context, flags, host)))
             .inspect_err(|_| _ = next!(clReleaseMemObject(mem)))
     };
     match if threshold::is_too_short(size) {
@@ -70,6 +70,14 @@ unsafe fn create_and_fill(
             create(flags, host, code)
         }
     }
+}
+
+/// Some drivers add the default access to the flags that they were given, so a buffer of one byte is asked.
+fn reported_flags(context: Raw, flags: u64, host: Raw) -> u64 {
+    let byte = next!(clCreateBuffer(context, flags, 1, host, null_mut()));
+    let reported = info!(clGetMemObjectInfo(byte, CL_MEM_FLAGS) -> u64);
+    next!(clReleaseMemObject(byte));
+    reported.unwrap_or(flags)
 }
 
 fn remember(mem: Raw, flags: u64) -> Result<Raw, Reason> {

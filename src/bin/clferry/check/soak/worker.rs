@@ -38,6 +38,8 @@ pub struct Worker<'a> {
     random: Random,
     /// What has been written since the last comparison.
     written: Vec<Region>,
+    /// A route that has been forced could not serve a copy within one device.
+    keeps_ends_apart: bool,
 }
 
 impl<'a> Worker<'a> {
@@ -51,6 +53,7 @@ impl<'a> Worker<'a> {
             models: vec![vec![0; STRIPE]; shared.len()],
             random: Random::new(seed),
             written: Vec::new(),
+            keeps_ends_apart: std::env::var_os("CLFERRY_ROUTE").is_some(),
         };
         // New buffers hold zeros. Those are replaced, since a lost copy of zeros would not show.
         worker.compare_all()?;
@@ -95,7 +98,7 @@ impl<'a> Worker<'a> {
             6 => return self.swap(&from, &to).map(|()| None),
             2 | 3 => return self.upload(&to).map(|()| None),
             4 => return self.copy_and_cancel(&shape, &from, &to).map(|()| None),
-            5 => {
+            5 if !self.keeps_ends_apart => {
                 // The buffer in between is dropped while both copies are in flight.
                 let between = dst.device().alloc(src.len())?;
                 self.engine.copy(&src, &between)?;
@@ -112,7 +115,11 @@ impl<'a> Worker<'a> {
     fn place(&mut self, shape: &Shape) -> (Region, Region) {
         let (count, random) = (self.stripes.len(), &mut self.random);
         let src = random.below(count);
-        let dst = (src + 1 + random.below(count - 1)) % count;
+        let dst = match self.keeps_ends_apart {
+            // Each device has two stripes in a row.
+            true => ((src | 1) + 1 + random.below(count - 2)) % count,
+            false => (src + 1 + random.below(count - 1)) % count,
+        };
         let mut region = |stripe, len: usize| {
             let last = if random.one_in(4) { STRIPE - len } else { (STRIPE - len).min(32 * KIB) };
             let start = random.below(last + 1);
