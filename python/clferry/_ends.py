@@ -54,22 +54,32 @@ class End:
 
     def has_nested_axes(self) -> bool:
         """Whether each axis steps over all the inner ones, which keeps the elements apart."""
-        extent = self.item_size
-        for stride, count in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
-            if count > 1 and stride < extent:
-                return self.size == 0
-            extent += stride * (count - 1)
-        return True
+        return _span_and_nesting(self.shape, tuple(self.strides), self.item_size)[1]
 
-    def check_writable(self) -> None:
-        if self.is_read_only:
-            raise ValueError("the destination is read-only")
+    @property
+    def span(self) -> int:
+        """The distance from its lowest byte to the end of its highest."""
+        return _span_and_nesting(self.shape, tuple(self.strides), self.item_size)[0]
 
     def announce(self) -> None:
         """Does what the array's library expects just before a transfer starts."""
 
     def check_memory(self) -> None:
         """Raises ValueError if the memory has gone, which `storage` cannot always prevent."""
+
+
+@functools.lru_cache(maxsize=1024)
+def _span_and_nesting(
+    shape: tuple[int, ...], strides: tuple[int, ...], span: int
+) -> tuple[int, bool]:
+    """`span` is that of one element."""
+    if 0 in shape:
+        return 0, True
+    is_nested = True
+    for stride, count in sorted(zip(map(abs, strides), shape, strict=True)):
+        is_nested &= count == 1 or stride >= span
+        span += stride * (count - 1)
+    return span, is_nested
 
 
 def tight_strides(shape: Sequence[int], item_size: int) -> list[int]:

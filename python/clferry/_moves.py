@@ -11,12 +11,12 @@ from ._errors import LayoutError
 
 def as_destination(end: End) -> End:
     """Checks that an end may be written, and notes that it is."""
-    end.check_writable()
+    if end.is_read_only:
+        raise ValueError("the destination is read-only")
     if not end.has_nested_axes():
         # Axes can also interleave without overlapping. The engine tells those apart when it starts.
-        axes = list(zip(end.shape, end.strides, strict=True))
-        span = end.item_size + sum((count - 1) * abs(stride) for count, stride in axes)
-        if span < end.nbytes or any(count > 1 and stride == 0 for count, stride in axes):
+        axes = zip(end.shape, end.strides, strict=True)
+        if end.span < end.nbytes or any(count > 1 and stride == 0 for count, stride in axes):
             raise ValueError("the destination's elements overlap each other in memory")
     end.is_written = True
     return end

@@ -8,38 +8,39 @@ from typing import Any
 from ._ends import CUDA, End, name_of
 from ._errors import LayoutError
 
+_MOVED = (
+    "a tensor's storage has been freed, resized or moved to shared memory, so its values are no "
+    "longer where the transfer has them"
+)
+
 
 class _TensorEnd(End):
     """Its `storage` is a detached tensor, which shares the memory and the version counter."""
 
     __slots__ = ()
 
-    def check_writable(self) -> None:
-        torch, whole = sys.modules["torch"], self.array._base
-        whole = self.array if whole is None else whole
+    def check_memory(self) -> None:
+        if self.storage.data_ptr() != self.place[2]:
+            raise ValueError(_MOVED)
+
+    def announce(self) -> None:
+        torch, tensor, span = sys.modules["torch"], self.storage, self.span
+        self.check_memory()
+        if (
+            span
+            and tensor.storage_offset() * self.item_size + span > tensor.untyped_storage().nbytes()
+        ):
+            raise ValueError(_MOVED)
+        if not self.is_written:
+            return
+        whole = self.array if self.array._base is None else self.array._base
         if whole.grad_fn is not None and torch.is_grad_enabled() or _has_tangent(self.array):
             raise ValueError(
                 "the destination is the result of an operation that autograd follows, whose gradient "
                 "would then be wrong; use to_device, or copy under torch.no_grad()"
             )
-
-    def check_memory(self) -> None:
-        tensor = self.storage
-        axes = zip(self.shape, self.strides, strict=True)
-        needed = (tensor.storage_offset() + 1) * self.item_size + sum((n - 1) * s for n, s in axes)
-        is_there = tensor.untyped_storage().nbytes() >= needed or self.size == 0
-        if not is_there or tensor.data_ptr() != self.place[2]:
-            raise ValueError(
-                "a tensor's storage has been freed, resized or moved to shared memory, so its values "
-                "are no longer where the transfer has them"
-            )
-
-    def announce(self) -> None:
-        self.check_memory()
-        if self.is_written:
-            self.check_writable()
-            if not self.storage.is_inference():
-                sys.modules["torch"].autograd.graph.increment_version(self.storage)
+        if not tensor.is_inference():
+            torch.autograd.graph.increment_version(tensor)
 
 
 def _has_tangent(tensor: Any) -> bool:

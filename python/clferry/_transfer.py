@@ -80,8 +80,8 @@ def copy(src: Any, dst: Any, *, src_queue: Any = None, dst_queue: Any = None) ->
     """Copies the elements of `src` to `dst`, and returns when they have arrived.
 
     Either end may be a PyOpenCL Array, Buffer, Image or SVM allocation; a NumPy array or any buffer;
-    or an array of CuPy, PyTorch, JAX or Numba. Views of any strides work. The copy starts after each end's
-    earlier work: a PyOpenCL array's queue and events, or the CUDA stream. A Buffer, Image or SVM
+    or an array of CuPy, PyTorch, JAX or Numba. Views of any strides work. The copy starts after each
+    end's earlier work: a PyOpenCL array's queue and events, or the CUDA stream. A Buffer, Image or SVM
     allocation has no queue of its own, so pass `with_queue(memory, queue)`, for which `src_queue` and
     `dst_queue` are short.
 
