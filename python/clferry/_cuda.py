@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from . import _records
-from ._ends import CUDA, End, name_of, name_of_number, tight_strides
+from ._ends import CUDA, End, loaded_class, name_of, name_of_number, tight_strides
 from ._errors import DriverError
 
 # DLPack's numbers for ROCm's device and host memory.
@@ -23,7 +23,7 @@ def describe(array: Any, interface: dict[str, Any]) -> End:
     if interface.get("mask") is not None:
         raise TypeError("a masked array would lose its mask; copy its data and its mask apart")
     (address, is_read_only), shape = interface["data"], tuple(interface["shape"])
-    if not _is_cudas(array, address):
+    if not _is_cuda_memory(array, address):
         raise TypeError(
             f"this {type(array).__name__} has __cuda_array_interface__, but its memory is ROCm's or "
             "otherwise unknown to CUDA; copy it to the host with its own library"
@@ -39,10 +39,10 @@ def describe(array: Any, interface: dict[str, Any]) -> End:
     catch_up: Callable[[], None] = functools.partial(_follow_new_stream, array, stream)
     if stream is None:
         kept = _follow_unnamed_stream(array, address)
-    elif isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ())):
+    elif isinstance(array, loaded_class("cupy", "ndarray")):
         # CuPy's arrays name the current stream, and do not keep it alive.
         kept = sys.modules["cupy"].cuda.get_current_stream()
-        catch_up = functools.partial(_follow_cupys_stream, kept)
+        catch_up = functools.partial(_follow_cupy_stream, kept)
     return End(
         array,
         (array, kept),
@@ -57,14 +57,14 @@ def describe(array: Any, interface: dict[str, Any]) -> End:
     )
 
 
-def _is_cudas(array: Any, address: int) -> bool:
+def _is_cuda_memory(array: Any, address: int) -> bool:
     """The ROCm builds of CuPy and JAX offer CUDA's interface for HIP's pointers."""
     if hasattr(array, "__dlpack_device__"):
         return array.__dlpack_device__()[0] not in _ROCM
     return address == 0 or _attribute(address, _MEMORY_TYPE) != 0
 
 
-def _follow_cupys_stream(first: Any) -> None:
+def _follow_cupy_stream(first: Any) -> None:
     current = sys.modules["cupy"].cuda.get_current_stream(first.device_id)
     if current.ptr != first.ptr:
         first.wait_event(current.record())

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from . import _cuda, _host, _opencl, _torch
-from ._ends import End
+from ._ends import End, loaded_class
 
 
 def describe(array: Any, queue: Any = None) -> End:
@@ -24,7 +24,7 @@ def describe(array: Any, queue: Any = None) -> End:
 def _reader_of(kind: type) -> Callable[[Any], End]:
     readers = [("numpy", "ndarray", _host.describe_numpy), ("torch", "Tensor", _torch.describe)]
     for module, name, reader in readers:
-        if issubclass(kind, getattr(sys.modules.get(module), name, ())):
+        if issubclass(kind, loaded_class(module, name)):
             return reader
     return _by_protocol
 
@@ -33,7 +33,7 @@ def _by_protocol(array: Any) -> End:
     interface = getattr(array, "__cuda_array_interface__", None)
     if interface is not None:
         return _cuda.describe(array, interface)
-    if isinstance(array, getattr(sys.modules.get("jax"), "Array", ())):
+    if isinstance(array, loaded_class("jax", "Array")):
         # This waits for the array and shares its memory. A buffer could not name all of JAX's types.
         return _host.describe_numpy(sys.modules["numpy"].asarray(array))
     return _host.describe_buffer(array)

@@ -82,6 +82,11 @@ def _span_and_nesting(
     return span, is_nested
 
 
+def loaded_class(module: str, name: str) -> Any:
+    """A library's class for `isinstance`, or no class at all if that library has not been imported."""
+    return getattr(sys.modules.get(module), name, ())
+
+
 def tight_strides(shape: Sequence[int], item_size: int) -> list[int]:
     """The strides of a contiguous array in C order."""
     return [item_size * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]

@@ -1,11 +1,10 @@
 """NumPy's arrays, and whatever else has the buffer protocol."""
 
 import struct
-import sys
 from typing import Any
 
 from . import _native, _records
-from ._ends import End, name_of, name_of_number
+from ._ends import End, loaded_class, name_of, name_of_number
 
 
 def describe_numpy(array: Any) -> End:
@@ -54,6 +53,6 @@ def describe_buffer(array: Any) -> End:
     address = _native.address_of(view if view.ndim else view.cast("B"))
     place, shape, strides = (0, 0, address, 0), view.shape, view.strides
     end = End(view, view, place, shape or (), strides or (), view.itemsize, dtype, view.readonly)
-    if letter == "}" and isinstance(view.obj, getattr(sys.modules.get("numpy"), "ndarray", ())):
+    if letter == "}" and isinstance(view.obj, loaded_class("numpy", "ndarray")):
         end.fields = _records.on_host(view.obj)
     return end

@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from . import _records
-from ._ends import SVM, End, Place, name_of, tight_strides
+from ._ends import SVM, End, Place, loaded_class, name_of, tight_strides
 from ._host import describe_numpy
 
 
@@ -30,14 +30,13 @@ def with_queue(memory: Any, queue: Any) -> Any:
     return WithQueue(memory, queue)
 
 
-def _classes(module: str, *names: str) -> tuple[Any, ...]:
-    return tuple(getattr(sys.modules.get(module), name, ()) for name in names)
-
-
 @functools.cache
 def owns(kind: type) -> bool:
-    memories = _classes("pyopencl", "MemoryObjectHolder", "SVMPointer")
-    return issubclass(kind, memories + _classes("pyopencl.array", "Array"))
+    memories = (
+        loaded_class("pyopencl", "MemoryObjectHolder"),
+        loaded_class("pyopencl", "SVMPointer"),
+    )
+    return issubclass(kind, (*memories, loaded_class("pyopencl.array", "Array")))
 
 
 def describe(memory: Any, queue: Any) -> End:

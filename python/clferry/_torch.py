@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ._ends import CUDA, End, name_of
+from ._ends import CUDA, End, loaded_class, name_of
 from ._errors import LayoutError
 
 _MOVED = (
@@ -94,7 +94,7 @@ def _follower(stream: Any) -> Callable[[], None]:
 
 
 def is_tensor(array: Any) -> bool:
-    return isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
+    return isinstance(array, loaded_class("torch", "Tensor"))
 
 
 def move_in_graph(tensor: Any, device: Any, move: Callable[[Any, Any], Any]) -> Any:

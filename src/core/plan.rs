@@ -229,7 +229,7 @@ impl Core {
         self.submit_marked(plan, marks)
     }
 
-    /// As `submit`, once the app's call has returned. The run waits for `marks`, and for no stream.
+    /// As `submit`, with the marks that were taken in the app's call. It marks no stream itself.
     pub fn submit_marked(
         &self,
         plan: impl Borrow<Plan> + Send + 'static,

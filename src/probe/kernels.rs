@@ -10,8 +10,7 @@ use crate::core::alloc::MemoryKind;
 use crate::driver::opencl::{Arg, Commands, QueueRole};
 use crate::memory::region::Region;
 use crate::planner::route::Route;
-use crate::probe::peer::{refusal, stop_if_exiting};
-use crate::probe::support::Sample;
+use crate::probe::support::{Sample, refusal, stop_if_exiting};
 use crate::probe::trial::Trial;
 
 const LONGEST: usize = 4 * MIB;

@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use crate::base::error::{Error, Result};
-use crate::base::exit::Stage;
+use crate::base::error::Result;
 use crate::base::units::KIB;
 use crate::core::Core;
 use crate::core::alloc::MemoryKind;
@@ -12,21 +11,12 @@ use crate::driver::cuda;
 use crate::memory::region::Region;
 use crate::planner::cost::Curve;
 use crate::planner::route::Route;
-use crate::probe::support::Sample;
+use crate::probe::support::{Sample, refusal, stop_if_exiting};
 use crate::probe::trial::Trial;
 use crate::probe::{kernels, support};
 
 const SHORT: usize = 4 * KIB;
 const LEN: usize = Sample::LEN;
-
-pub(super) fn refusal(route: Route, reason: &'static str) -> Error {
-    Error::RouteUnavailable { route: route.name(), reason }
-}
-
-/// A probe runs in the background, so it must not hold up the end of the process.
-pub(super) fn stop_if_exiting() -> Result<()> {
-    if Stage::Begun.is_reached() { Err(Error::Cancelled) } else { Ok(()) }
-}
 
 pub fn run(route: Route, sides: [Side; 2], timeout: Duration) -> Result<Times> {
     let [from, to] = sides.map(|side| side.info);

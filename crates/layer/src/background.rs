@@ -76,7 +76,7 @@ pub fn resume_during_exit() {
     }
 }
 
-/// Sleeps. One of the threads stays asleep for as long as the process is exiting.
+/// Sleeps. A background thread stays asleep for as long as the process is exiting.
 pub fn sleep(time: Duration) {
     thread::sleep(time);
     while IS_BACKGROUND.get() && IS_EXITING.load(SeqCst) {

@@ -100,7 +100,7 @@ impl Command {
         let end = self.mark(context, 2, [start.raw(), gate.raw()].as_ptr());
         let pending = Pending { start: start.share(), gate: gate.share(), device, transfer };
         let started = end.ok_or(Reason::Failed).and_then(|end| {
-            alone.still_holds().then_some(()).ok_or(Reason::SharedQueue)?;
+            alone.is_still_alone().then_some(()).ok_or(Reason::SharedQueue)?;
             permit.spawn(|| pending.run()).or(Err(Reason::Failed))?;
             Ok(end)
         });

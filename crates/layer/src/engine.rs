@@ -33,7 +33,7 @@ pub fn as_own_calls<T>(work: impl FnOnce() -> T) -> T {
     with_own(true, work)
 }
 
-/// Runs calls in which the driver may call the program back, on one of our threads.
+/// Runs code that acts for the program, such as calls in which the driver may call it back.
 pub fn as_programs_calls<T>(work: impl FnOnce() -> T) -> T {
     with_own(false, work)
 }

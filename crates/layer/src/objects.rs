@@ -64,7 +64,7 @@ pub struct ContextReference(usize);
 impl ContextReference {
     pub fn new(context: Raw) -> Self {
         next!(clRetainContext(context));
-        *lock(&OBJECTS).contexts.entry(context as usize).or_default() += 1;
+        engine::as_programs_calls(|| add_context_reference(context));
         Self(context as usize)
     }
 

@@ -79,7 +79,7 @@ impl Call {
         let entered = objects::with_traffic(self.queue, |traffic| {
             (traffic.inside == 1).then_some(traffic.entered)
         });
-        Some(Alone { queue: self.queue, entered: entered?? }).filter(Alone::still_holds)
+        Some(Alone { queue: self.queue, entered: entered?? }).filter(Alone::is_still_alone)
     }
 }
 
@@ -99,7 +99,7 @@ pub struct Alone {
 
 impl Alone {
     /// Whether no other call has entered since.
-    pub fn still_holds(&self) -> bool {
+    pub fn is_still_alone(&self) -> bool {
         objects::with_traffic(self.queue, |traffic| self.is_latest(traffic)) == Some(true)
     }
 
@@ -230,16 +230,9 @@ unsafe extern "C" fn clGetExtensionFunctionAddressForPlatform(
 
 #[cfg(test)]
 mod tests {
-    use super::*;
-
     #[test]
     fn every_enqueue_function_of_the_table_is_watched() {
-        // SAFETY: the table holds only pointers that may be null.
-        let mut table: cl_icd_dispatch = unsafe { std::mem::zeroed() };
-        install(&mut table);
-        crate::pinned::install(&mut table);
-        crate::reads_and_writes::install(&mut table);
-        let listing = format!("{table:#?}");
+        let listing = format!("{:#?}", crate::our_table());
         // Linux has no Direct3D.
         let is_due = |line: &&str| {
             line.contains("clEnqueue") && !line.contains("D3D") && !line.contains("DX9")

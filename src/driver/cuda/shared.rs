@@ -1,6 +1,8 @@
 //! Device memory that CUDA allocates and OpenCL imports, so that both address the same bytes.
 
 use std::os::fd::{FromRawFd, OwnedFd};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use cudarc::driver::sys::*;
@@ -10,6 +12,8 @@ use crate::base::error::Result;
 use crate::base::sync::lock;
 use crate::driver::info::DeviceInfo;
 use crate::driver::opencl::{self, Mem, Ownership};
+
+static FREED_IMPORTS: AtomicUsize = AtomicUsize::new(0);
 
 /// CUDA's side of the memory.
 pub struct Shared {
@@ -157,9 +161,9 @@ impl Shared {
 }
 
 impl Imported {
-    /// How many the process has freed.
+    /// How many imported buffers the process has freed.
     pub fn freed() -> usize {
-        Ownership::freed()
+        FREED_IMPORTS.load(Relaxed)
     }
 
     pub fn allocate(cuda: &Arc<Context>, into: &opencl::Context, len: usize) -> Result<Self> {
@@ -173,7 +177,9 @@ impl Imported {
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        self.ownership = None;
+        if self.ownership.take().is_some() {
+            FREED_IMPORTS.fetch_add(1, Relaxed);
+        }
 
         let gpu = self.context.gpu;
         warn(self.context.handle.within(|| {

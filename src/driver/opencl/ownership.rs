@@ -1,16 +1,11 @@
 //! Keeps an imported buffer acquired by OpenCL, from its import until it is freed.
 
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
-
 use cl3::memory::CL_MEM_REFERENCE_COUNT;
 
 use super::call::{Handle, Kind, command_failed};
 use super::extensions::HandOver;
 use super::{Context, Mem, Queue, QueueRole, Raw};
 use crate::base::error::Result;
-
-static FREED: AtomicUsize = AtomicUsize::new(0);
 
 /// Holds a reference to the buffer, so that it can be released first. If one is destroyed while
 /// acquired, NVIDIA's `clReleaseContext` never returns.
@@ -66,11 +61,6 @@ impl Ownership {
         matches!(count, Ok(1))
     }
 
-    /// How many imported buffers the process has freed.
-    pub fn freed() -> usize {
-        FREED.load(Relaxed)
-    }
-
     fn release(&mut self) -> Result<()> {
         if !self.is_acquired {
             return Ok(());
@@ -82,7 +72,6 @@ impl Ownership {
 
 impl Drop for Ownership {
     fn drop(&mut self) {
-        FREED.fetch_add(1, Relaxed);
         if let Err(error) = self.release().or_else(|_| self.release()) {
             error.log_cleanup("freeing a shared buffer");
         }
