@@ -57,6 +57,9 @@ def fit(src: End, dst: End) -> tuple[End, End]:
     """The two ends with the same shape, unless one is an image. It raises if they do not fit."""
     as_destination(dst)
     require_same_type(src, dst)
+    if dst.fields is None and dst.dtype is not None:
+        # A device's array may not show that it is a view of some fields, where the source does.
+        dst.fields = src.fields
     if src.dtype is None:
         src = _shaped_like(src, dst)
     if dst.dtype is None and (dst.shape, dst.item_size) != (src.shape, src.item_size):

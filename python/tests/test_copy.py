@@ -207,6 +207,15 @@ def test_a_view_of_some_fields_leaves_the_other_fields_alone(queues, align, name
         assert (whole.get() == expected).all()
 
 
+def test_a_view_that_looks_like_a_c_struct_keeps_its_other_field(queues):
+    kind = np.dtype([("x", "f8"), ("id", "i4"), ("flag", "i4")])
+    src, old = np.array([(1, 2, -1)] * 4, kind)[["x", "id"]], np.array([(0, 0, 7)] * 4, kind)
+    there, raw = cla.to_device(queues[0], old), bytearray(old.tobytes())
+    for dst in there.view(src.dtype), np.frombuffer(raw, src.dtype):
+        clferry.copy(src, dst)
+    assert there.get().tolist() == np.frombuffer(raw, kind).tolist() == [(1, 2, 7)] * 4
+
+
 def test_whole_records_move_with_their_padding_in_any_call(queues):
     data = records(True, 1)
     there = clferry.to_device(data.view(np.recarray), queues[0]).view(data.dtype)
