@@ -84,8 +84,7 @@ impl ByMpi {
             Collective::AllReduce(arithmetic) => FloatKeys::of(arithmetic),
             _ => None,
         };
-        let start = |at: usize, mut slots: [Slot; 2]| {
-            keys.inspect(|keys| keys.encode(&mut slots[0].bytes_mut()[..len_at(at)]));
+        let start = |at: usize, slots: [Slot; 2]| {
             let (len, [src, dst]) = (len_at(at), slots.each_ref().map(|slot| slot.span().start()));
             let call = match job.collective {
                 Collective::Broadcast { root } => Call {
@@ -132,12 +131,18 @@ impl ByMpi {
                 let has_copied =
                     copied.map(|copied| outcome = outcome.clone().and(copied)).is_some();
                 let next = match stage {
-                    Stage::Reading(_, slots) if has_copied => Stage::WithMpi(start(at, slots)),
+                    Stage::Reading(_, mut slots) if has_copied => {
+                        // After a failed read, the slot may hold bytes that were never written.
+                        if let (Some(keys), Ok(())) = (keys, &outcome) {
+                            keys.encode(&mut slots[0].bytes_mut()[..len_at(at)]);
+                        }
+                        Stage::WithMpi(start(at, slots))
+                    }
                     Stage::WithMpi(mut call) => match call.test() {
                         Some(mut slots) => {
-                            keys.inspect(|keys| {
-                                keys.decode(&mut slots[1].bytes_mut()[..len_at(at)])
-                            });
+                            if let Some(keys) = keys {
+                                keys.decode(&mut slots[1].bytes_mut()[..len_at(at)]);
+                            }
                             Stage::Writing(copy(1, at, &slots[1], writes), slots)
                         }
                         None => Stage::WithMpi(call),
