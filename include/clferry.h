@@ -93,9 +93,7 @@ cl_int clferry_calibrate(clferry_engine *engine,
     cl_command_queue src_queue, cl_command_queue dst_queue);
 
 /* Drops what the engine holds of a context; copies in flight keep it until they end. Without this
- * call a context is let go once eight others have been used after it. Each time the app then comes
- * back to such a context, the engine keeps one more, up to 256. It keeps one fewer again each time
- * the oldest turns out to have been released. */
+ * call the engine keeps the contexts that it used last: eight, or two for each device if that is more. */
 cl_int clferry_forget_context(clferry_engine *engine, cl_context context);
 
 /* Why this thread's last failed call failed; "" if none has. Valid until another fails. */

@@ -74,8 +74,3 @@ kernel void move_pieces(global uchar *packed, uint unpack, uint lanes, uint coun
         move(packed + table[first + index].packed, own, table[first + index].len, unpack, lanes);
     }
 }
-
-/* Does nothing, but makes the GPU change over to this context. */
-kernel void wake(void)
-{
-}

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 
 use super::buffer::{AnyBuffer, Buffer, HostBuffer};
+use crate::base::direction::Direction;
 use crate::base::error::{BoxError, Error, Result};
 use crate::base::units::bytes_of;
 use crate::core::Core;
@@ -161,9 +162,11 @@ impl Device {
         // order, before it takes any slot, and not at the buffer's lock while it holds one.
         let widen =
             |access: Access| if context.concurrent_ranges { access } else { access.widened() };
-        let accesses = reads.iter().map(|region| region.access(false));
-        let accesses =
-            accesses.chain(writes.iter().map(|region| region.access(true))).map(widen).collect();
+        let accesses = reads.iter().map(|region| region.access(Direction::Read));
+        let accesses = accesses
+            .chain(writes.iter().map(|region| region.access(Direction::Write)))
+            .map(widen)
+            .collect();
         let class = JobClass::Kernel(context.id);
         let spec = JobSpec { operation: "kernel", route: Route::Kernel, bytes: 0, class, accesses };
         let app_queues: Vec<_> = reads

@@ -2,16 +2,18 @@
 
 use std::sync::Arc;
 
+use crate::base::direction::Direction;
 use crate::base::error::{Error, Result};
 use crate::core::Core;
 use crate::driver::cuda;
 use crate::driver::info::{DeviceInfo, DeviceKind};
 use crate::driver::opencl::{Context, Mem};
+use crate::memory::kind::opencl::{Backing, OpenClMemory};
 use crate::memory::pool::block::Block;
 use crate::memory::pool::pinner::Purpose;
 use crate::memory::region::Region;
 use crate::memory::registry;
-use crate::memory::storage::{Backing, OnDevice, OnHost, Place, Storage};
+use crate::memory::storage::Storage;
 use crate::planner::route::Route;
 use crate::route::local;
 use crate::schedule::{JobClass, JobSpec};
@@ -35,8 +37,10 @@ impl Core {
         kind: MemoryKind<'_>,
     ) -> Result<Region> {
         let region = self.alloc(context, bytes, kind)?;
-        let (class, accesses) =
-            (JobClass::copy(0, context.id, bytes), smallvec::smallvec![region.access(true)]);
+        let (class, accesses) = (
+            JobClass::copy(0, context.id, bytes),
+            smallvec::smallvec![region.access(Direction::Write)],
+        );
         let spec =
             JobSpec { operation: "allocation", route: Route::Local, bytes: 0, class, accesses };
         let filled = region.clone();
@@ -64,7 +68,7 @@ impl Core {
         let (mem, backing) =
             self.create_buffer(context, bytes, kind).map_err(|error| error.during("allocation"))?;
         let handle = mem.raw() as usize;
-        let storage = Storage::new(Place::Device(OnDevice::new(mem, context, backing)));
+        let storage = Storage::new(OpenClMemory::new(mem, context, backing));
         registry::note_own(handle, &storage);
         Ok(Region::whole(storage, bytes))
     }
@@ -85,7 +89,7 @@ impl Core {
                 DeviceKind::Cpu => pinner.allocate(bytes, &targets, Purpose::Buffer),
                 _ => pinner.allocate_ordinary(bytes, &targets, Purpose::Buffer),
             }?;
-            // SAFETY: `OnDevice` will own both, and drops the buffer first.
+            // SAFETY: `OpenClMemory` will own both, and drops the buffer first.
             #[allow(unsafe_code)]
             let mem = unsafe { Mem::over_host(context, block.span()) }?;
             return Ok((mem, Some(Backing::Pinned(block))));
@@ -109,18 +113,6 @@ impl Core {
     /// Memory that only CUDA reaches.
     pub fn alloc_cuda(&self, gpu: &'static DeviceInfo, bytes: usize) -> Result<Region> {
         let memory = cuda::Memory::allocate(self.scheduler.resources.cuda.on(gpu)?, bytes)?;
-        Ok(Region::whole(Storage::new(Place::Cuda(memory)), bytes))
+        Ok(Region::whole(Storage::new(memory), bytes))
     }
-}
-
-/// Temporary memory that `storage` can be copied to without leaving its device.
-pub(super) fn temporary_beside(storage: &Storage, bytes: usize) -> Result<Arc<Storage>> {
-    Ok(Storage::new(match &storage.place {
-        Place::Device(OnDevice { context, app_queue, .. }) => {
-            let plain = OnDevice::new(Mem::create(context, bytes)?, context, None);
-            Place::Device(OnDevice { app_queue: app_queue.clone(), ..plain })
-        }
-        Place::Host(_) => Place::Host(OnHost { block: Block::on_heap(bytes)?, borrowed: false }),
-        Place::Cuda(memory) => Place::Cuda(cuda::Memory::allocate(memory.context.clone(), bytes)?),
-    }))
 }

@@ -138,7 +138,7 @@ impl PlannedFlow {
                 Chunk { task, src, dst, len, choice: &self.collect[part] }.run(reads)
             });
             pipeline(task, parts, collect).await?;
-            let device = scratch.storage.on_device().expect("it was allocated on a device");
+            let device = scratch.storage.opencl().expect("it was allocated on a device");
             let (queue, count) = (device.context.queue(QueueRole::Compute)?, len / reducer.element);
             let args = [
                 Arg::Mem(&device.mem),

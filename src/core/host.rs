@@ -6,53 +6,51 @@ use std::ptr;
 
 use bytemuck::Pod;
 
+use crate::base::direction::Direction;
 use crate::base::error::Result;
 use crate::base::process;
 use crate::core::Core;
 use crate::core::moves::Move;
 use crate::driver::opencl::{Commands, QueueRole};
 use crate::driver::span::Span;
+use crate::memory::access::Access;
+use crate::memory::allocation::Allocation;
+use crate::memory::kind::opencl::OpenClMemory;
 use crate::memory::lock::{BufferLock, LockMode};
 use crate::memory::region::Region;
-use crate::memory::reservation::refuse_reserved;
-use crate::memory::storage::OnDevice;
 use crate::planner::choice::is_short;
+use crate::planner::footprint::Footprint;
 use crate::schedule::Report;
 
 impl Core {
     /// Copies `data` to a region of the same length.
     pub fn upload<T: Pod>(&self, data: &[T], to: &Region) -> Result<Report> {
         // SAFETY: the span is only read, and only during the call.
-        self.copy_host(
-            to,
-            unsafe { Span::new(data.as_ptr().cast_mut().cast(), size_of_val(data)) },
-            true,
-        )
+        let host = unsafe { Span::new(data.as_ptr().cast_mut().cast(), size_of_val(data)) };
+        self.copy_host(to, host, Direction::Write)
     }
 
     /// Copies a region to `data`, which has the same length.
     pub fn download<T: Pod>(&self, from: &Region, data: &mut [T]) -> Result<Report> {
         // SAFETY: the borrow is exclusive, and the span is used only during the call.
-        self.copy_host(
-            from,
-            unsafe { Span::new(data.as_mut_ptr().cast(), size_of_val(data)) },
-            false,
-        )
+        let host = unsafe { Span::new(data.as_mut_ptr().cast(), size_of_val(data)) };
+        self.copy_host(from, host, Direction::Read)
     }
 
-    /// Copies the region to `host` or, if `to_region`, the other way.
-    pub fn copy_host(&self, region: &Region, host: Span<'_>, to_region: bool) -> Result<Report> {
-        // A conflict with a message is left for the job to report.
-        if refuse_reserved(&[region.access(to_region)]).is_ok()
-            && let Some(outcome) = self.copy_inline(region, host, to_region)
-        {
+    /// Reads the region into `host`, or writes it from there.
+    pub fn copy_host(
+        &self,
+        region: &Region,
+        host: Span<'_>,
+        direction: Direction,
+    ) -> Result<Report> {
+        if let Some(outcome) = self.copy_inline(region, host, direction) {
             return outcome;
         }
         // SAFETY: the transfer has ended when `copy_and_wait` returns.
         let host = unsafe { Region::borrowed(ptr::slice_from_raw_parts(host.start(), host.len())) };
-        let (operation, src, dst) =
-            if to_region { ("upload", &host, region) } else { ("download", region, &host) };
-        self.copy_and_wait(operation, Move::linear(src, dst))
+        let [src, dst] = direction.source_first(region, &host);
+        self.copy_and_wait(operation(direction), Move::linear(src, dst))
     }
 
     /// Makes a short copy as one blocking command, because a job's bookkeeping would add a third to
@@ -61,11 +59,11 @@ impl Core {
         &self,
         region: &Region,
         host: Span<'_>,
-        to_region: bool,
+        direction: Direction,
     ) -> Option<Result<Report>> {
-        let OnDevice { mem, context, app_queue, .. } = region.storage.on_device()?;
+        let OpenClMemory { mem, context, app_queue, .. } = region.storage.opencl()?;
         let suits =
-            region.len > 0 && is_short(region.len, to_region) && mem.is_open_to_host(to_region);
+            region.len > 0 && is_short(region.len, direction) && mem.is_open_to_host(direction);
         // Blocking inside a driver that takes one thread at a time would hold up other work.
         if !suits || context.info().quirks.single_threaded || process::is_forked() {
             return None;
@@ -75,18 +73,27 @@ impl Core {
         }
         // Another engine may have adopted the same buffer.
         let buffer_lock = BufferLock::request([region.storage.lock_request(LockMode::Exclusive)]);
-        buffer_lock.is_granted().ok().filter(|&granted| granted)?;
-        let (role, operation) =
-            if to_region { (QueueRole::Write, "upload") } else { (QueueRole::Read, "download") };
+        if !matches!(buffer_lock.is_granted(), Ok(true)) {
+            return None;
+        }
+        let address = host.start().addr();
+        let host_bytes = Footprint::Range(address..address + host.len());
+        let host_access =
+            Access::new(&Allocation::app_host_memory(), host_bytes, direction.opposite());
+        let role = if direction.is_write() { QueueRole::Write } else { QueueRole::Read };
         let copy = || {
-            Commands::new(&*context.queue(role)?).copy_host_blocking(
-                mem,
-                region.offset,
-                host,
-                to_region,
-            )
+            let queue = context.queue(role)?;
+            Commands::new(&queue).copy_host_blocking(mem, region.offset, host, direction)
         };
-        self.scheduler
-            .inline(region.access(to_region), || copy().map_err(|error| error.during(operation)))
+        self.scheduler.inline([region.access(direction), host_access], || {
+            copy().map_err(|error| error.during(operation(direction)))
+        })
+    }
+}
+
+fn operation(direction: Direction) -> &'static str {
+    match direction {
+        Direction::Read => "download",
+        Direction::Write => "upload",
     }
 }

@@ -30,7 +30,7 @@ pub struct Side {
 
 impl Side {
     pub fn of(storage: &Storage) -> Option<Self> {
-        Some(Self { info: storage.info()?, opencl: storage.on_device().is_some() })
+        Some(Self { info: storage.device()?, opencl: storage.opencl().is_some() })
     }
 }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use crate::base::direction::Direction;
 use crate::base::error::{Error, Result};
 use crate::core::flow::Flow;
 use crate::driver::opencl;
@@ -54,14 +55,10 @@ impl Move {
         self.storages.iter().find_map(|storage| storage.image()).map(|image| image.pixel_size)
     }
 
-    /// What it does to its source, at index 0, or to its destination.
-    pub(super) fn access(&self, end: usize) -> Access {
-        let storage = &self.storages[end];
-        Access::new(
-            &storage.allocation,
-            Footprint::of(storage.in_allocation(self.rects[end])),
-            end == 1,
-        )
+    /// What it does to its source, which is read, or to its destination.
+    pub(super) fn access(&self, direction: Direction) -> Access {
+        let (storage, rect) = (&self.storages[direction.index()], self.rects[direction.index()]);
+        Access::new(&storage.allocation, Footprint::of(storage.in_space(rect)), direction)
     }
 }
 
@@ -114,9 +111,16 @@ pub struct Moves {
 
 impl Moves {
     pub fn new(operation: Operation) -> Self {
-        let (buffers, indices, pieces, rects, flows, app_queues, count) = Default::default();
-        let mut moves =
-            Self { operation, buffers, indices, pieces, rects, flows, app_queues, count };
+        let mut moves = Self {
+            operation,
+            buffers: Vec::new(),
+            indices: FxHashMap::default(),
+            pieces: Vec::new(),
+            rects: Vec::new(),
+            flows: Vec::new(),
+            app_queues: Vec::new(),
+            count: 0,
+        };
         moves.position(&Storage::address_space(), 0);
         moves
     }
@@ -163,16 +167,16 @@ impl Moves {
         Ok(())
     }
 
-    pub fn add(&mut self, one: Move) -> Result<()> {
-        if one.is_linear() {
+    pub fn add(&mut self, mv: Move) -> Result<()> {
+        if mv.is_linear() {
             let [src, dst] =
-                [0, 1].map(|end| self.position(&one.storages[end], one.rects[end].offset));
-            return self.add_piece(src, dst, one.len());
+                [0, 1].map(|end| self.position(&mv.storages[end], mv.rects[end].offset));
+            return self.add_piece(src, dst, mv.len());
         }
-        for queue in one.storages.iter().filter_map(|storage| storage.app_queue()) {
+        for queue in mv.storages.iter().filter_map(|storage| storage.app_queue()) {
             self.add_queue(queue);
         }
-        self.next_index().map(|index| self.rects.push((one, index)))
+        self.next_index().map(|index| self.rects.push((mv, index)))
     }
 
     pub fn add_queue(&mut self, queue: &Arc<opencl::Queue>) {
@@ -236,7 +240,7 @@ impl Moves {
             .map(|region| &region.storage);
         self.buffers
             .iter()
-            .chain(self.rects.iter().flat_map(|(one, _)| &one.storages))
+            .chain(self.rects.iter().flat_map(|(mv, _)| &mv.storages))
             .chain(of_flows)
     }
 }

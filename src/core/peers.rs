@@ -12,7 +12,7 @@ use crate::core::link::{Link, PendingProbe, Probe, Side};
 use crate::driver::cuda::{Imported, Shared};
 use crate::driver::info::DeviceInfo;
 use crate::driver::opencl::Context;
-use crate::memory::storage::{Place, Storage};
+use crate::memory::storage::Storage;
 use crate::planner::route::{Peer, Route};
 use crate::route::task::Resources;
 
@@ -96,17 +96,17 @@ impl Peers {
         ends: [&Storage; 2],
         direct: [bool; 2],
     ) -> Option<&'static str> {
-        let pooled = |end: &&Storage| matches!(&end.place, Place::Cuda(memory) if memory.pooled);
-        let gpus = ends.map(|end| end.info().map(|gpu| gpu.index));
+        let pooled = |end: &&Storage| end.cuda().is_some_and(|memory| memory.pooled);
+        let gpus = ends.map(|end| end.device().map(|gpu| gpu.index));
         if self.timeout().is_none() {
             Some("peer routes are turned off")
         } else if route == Route::AmdPeer {
             (0..2)
                 .filter(|&end| direct[end])
-                .find_map(|end| ends[end].on_device()?.mem.amd_peer_obstacle())
+                .find_map(|end| ends[end].opencl()?.mem.amd_peer_obstacle())
         } else if !ends.iter().all(|end| end.suits_cuda()) {
             Some("an end's OpenCL driver is not known to share memory with CUDA")
-        } else if (0..2).any(|end| !direct[end] && ends[end].on_device().is_none()) {
+        } else if (0..2).any(|end| !direct[end] && !ends[end].has_kernels()) {
             Some("the rows or pieces of a CUDA pointer cannot be packed on its device")
         } else {
             (gpus[0] != gpus[1] && ends.iter().any(pooled))
@@ -118,7 +118,7 @@ impl Peers {
     fn enable_cuda_access(&self, [src, dst]: [&Storage; 2]) -> Result<(), &'static str> {
         // The source's GPU does the copy. Our own buffers are opened to it one by one, which leaves
         // the primary contexts, and so the app's own allocations, as they were.
-        if dst.on_device().is_some() {
+        if dst.opencl().is_some() {
             return Ok(());
         }
         let contexts = &self.resources.cuda;
@@ -130,7 +130,7 @@ impl Peers {
                 Error::Driver { code: 711, .. } => "a GPU is at CUDA's peer limit of eight",
                 _ => "CUDA refused peer access, as it may with an IOMMU or ACS on",
             };
-            if let Some((from, to)) = src.info().zip(dst.info())
+            if let Some((from, to)) = src.device().zip(dst.device())
                 && self.should_warn(from, to)
             {
                 log::warn!("copies from {from} to {to} go staged: {reason}");
@@ -171,11 +171,10 @@ impl Peers {
 }
 
 fn route_in_hardware([src, dst]: [&Storage; 2]) -> Option<Route> {
-    let (from, to) = (src.info()?, dst.info()?);
-    // Both peer copies want a context for each device.
-    let alone = |end: &Storage| end.on_device().is_none_or(|device| device.context.single_device);
-    let one_buffer = src.allocation.id == dst.allocation.id && src.on_device().is_some();
-    if src.context_id() == dst.context_id() || one_buffer || !alone(src) || !alone(dst) {
+    let (from, to) = (src.device()?, dst.device()?);
+    let are_alone = src.has_context_to_itself() && dst.has_context_to_itself();
+    let one_buffer = src.allocation.id == dst.allocation.id && src.opencl().is_some();
+    if src.context_id() == dst.context_id() || one_buffer || !are_alone {
         None
     } else if from.cuda_ordinal.is_some() && to.cuda_ordinal.is_some() {
         Some(Route::CudaPeer)

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use smallvec::{SmallVec, smallvec};
 
+use crate::base::direction::Direction;
 use crate::base::error::Result;
 use crate::core::Core;
 use crate::core::flow::PlannedFlow;
@@ -170,8 +171,11 @@ impl Plan {
         probes: Probes,
     ) -> Self {
         let (bytes, [from, to]) = (one.len(), one.storages.each_ref().map(|end| end.location()));
-        let accesses =
-            if bytes > 0 { [one.access(0), one.access(1)].into() } else { SmallVec::new() };
+        let accesses = if bytes > 0 {
+            Direction::BOTH.map(|end| one.access(end)).into()
+        } else {
+            SmallVec::new()
+        };
         Self {
             spec: JobSpec {
                 operation,

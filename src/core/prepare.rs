@@ -6,6 +6,7 @@ use std::sync::Arc;
 use itertools::Itertools;
 use smallvec::SmallVec;
 
+use crate::base::direction::Direction;
 use crate::base::error::{Error, Result};
 use crate::base::units::MIB;
 use crate::core::flow::PlannedFlow;
@@ -41,10 +42,15 @@ impl Core {
         one: Move,
         forced: Option<Route>,
     ) -> Result<Plan> {
-        if one.storages[0].allocation.id == one.storages[1].allocation.id
-            && let Some([first, second]) = one.access(0).bytes.first_overlap(&one.access(1).bytes)
+        if one.storages[0].allocation.space == one.storages[1].allocation.space
+            && let Some([first, second]) =
+                one.access(Direction::Read).bytes.first_overlap(&one.access(Direction::Write).bytes)
         {
-            return Err(Error::source_overlaps(first, second));
+            let allocation = &one.storages[0].allocation;
+            return Err(Error::source_overlaps(
+                allocation.offsets_of(&first),
+                allocation.offsets_of(&second),
+            ));
         }
         let mut router = Router::new(self, forced);
         let choice = router.for_move(&one, one.len())?;
@@ -151,16 +157,13 @@ impl Router<'_> {
     }
 
     fn pack(&mut self, pieces: &[Piece], buffers: &Arc<[Arc<Storage>]>) -> Result<Vec<Step>> {
-        let Some(first) = pieces.first() else { return Ok(Vec::new()) };
-        let [src, dst] = first.buffers.map(|buffer| &buffers[buffer as usize]);
+        if pieces.is_empty() {
+            return Ok(Vec::new());
+        }
         // Padding adds up to 15 bytes to a piece.
         let (bytes, slot) =
             (pieces.iter().map(|piece| piece.len + 15).sum(), self.core.pool().max_slot_len());
-        let mut chunking = Chunking::packed(
-            bytes,
-            slot,
-            src.shares_gpu_with(dst) && batch::is_worth_a_kernel(pieces.len(), bytes),
-        );
+        let mut chunking = Chunking::STAGED.overlapped(bytes, slot);
         chunking.chunk = chunking.chunk.max(LONG_PIECE).min(slot);
         let chunks =
             batch::pack(pieces, |buffer| buffers[buffer as usize].allocation.id, chunking.chunk);
@@ -181,12 +184,9 @@ impl Router<'_> {
             return self.linear(storages, one.len(), total);
         }
         let ends = |rects: [Rect; 2]| [0, 1].map(|end| ChunkEnd::rows(storages[end], rects[end]));
-        let [src, dst] = ends(one.rects);
-        let slot = self.core.pool().max_slot_len();
-        let mut chunking = match storages.iter().any(|storage| storage.info().is_none()) {
-            true => Chunking::THREADED.overlapped(total, slot),
-            false => Chunking::packed(total, slot, src.alternates_with(dst)?),
-        };
+        let touches_host = storages.iter().any(|storage| storage.is_host());
+        let chunking = if touches_host { Chunking::THREADED } else { Chunking::STAGED };
+        let mut chunking = chunking.overlapped(total, self.core.pool().max_slot_len());
         // A chunk must not end within a pixel.
         chunking.chunk -= chunking.chunk % one.pixel_size().unwrap_or(1);
         self.packed(storages, ends(rect::cut(one.rects, chunking.chunk).1(0)), one.len(), chunking)

@@ -2,9 +2,7 @@
 //! scratch buffers there.
 //!
 //! OpenCL does not tell us when an app is done with a context, and keeping one keeps its device
-//! memory. So few are kept at first. Each time the app comes back to one that was let go, one more is.
-//! Each time the oldest turns out to have been released by the app, one fewer is, so that released
-//! contexts never pile up.
+//! memory. So only a few are kept.
 
 use std::collections::VecDeque;
 use std::ffi::c_void;
@@ -12,80 +10,46 @@ use std::sync::{Arc, Mutex};
 
 use crate::base::sync::lock;
 use crate::core::flow::Scratch;
+use crate::driver::list::devices;
 use crate::driver::opencl::Context;
 
-const KEPT_AT_FIRST: usize = 8;
-const MAX_EXTRA: usize = 248;
+/// For each device that has been used in one of the app's contexts, our `Context` and the scratch
+/// memory of C's reductions there.
+type Entries = Vec<Arc<Scratch>>;
 
+/// The context that was used last comes first.
 #[derive(Default)]
-pub struct RecentContexts(Mutex<State>);
+pub struct RecentContexts(Mutex<VecDeque<Entries>>);
 
-#[derive(Default)]
-struct State {
-    /// The last used comes first. Each of the app's contexts has an entry for each device used in it,
-    /// which holds our `Context` and the scratch memory of C's reductions there.
-    kept: VecDeque<Vec<Arc<Scratch>>>,
-    /// How many more than `KEPT_AT_FIRST` are kept.
-    extra: usize,
-    /// The handles that were let go while the app still held them.
-    evicted: VecDeque<usize>,
+/// An app with a context or two for each device never loses one.
+fn max_kept() -> usize {
+    (2 * devices().map_or(0, <[_]>::len)).max(8)
 }
 
-impl State {
-    fn take(&mut self, context: *mut c_void) -> Option<Vec<Arc<Scratch>>> {
-        self.kept.remove(self.kept.iter().position(|known| known[0].context.raw() == context)?)
-    }
-
-    /// Takes the oldest context, if too many are kept.
-    fn take_surplus(&mut self) -> Option<Vec<Arc<Scratch>>> {
-        if self.kept.len() > KEPT_AT_FIRST + self.extra { self.kept.pop_back() } else { None }
-    }
+fn take(kept: &mut VecDeque<Entries>, context: *mut c_void) -> Option<Entries> {
+    let position = kept.iter().position(|entries| entries[0].context.raw() == context)?;
+    kept.remove(position)
 }
 
 impl RecentContexts {
     /// Marks the context as the last one used, and returns its scratch memory.
     pub fn touch(&self, context: &Arc<Context>) -> Arc<Scratch> {
-        let mut state = lock(&self.0);
-        let mut entries = state.take(context.raw()).unwrap_or_default();
-        if entries.is_empty()
-            && let Some(at) = state.evicted.iter().position(|&old| old == context.raw() as usize)
-        {
-            state.evicted.remove(at);
-            state.extra = (state.extra + 1).min(MAX_EXTRA);
-        }
-        let known = entries.iter().find(|known| known.context.id == context.id).cloned();
-        let scratch =
-            known.unwrap_or_else(|| entries.push_mut(Scratch::new(context).into()).clone());
-        state.kept.push_front(entries);
-        while let Some(oldest) = state.take_surplus() {
-            drop(state);
-            self.evict(oldest);
-            state = lock(&self.0);
-        }
+        let mut kept = lock(&self.0);
+        let mut entries = take(&mut kept, context.raw()).unwrap_or_default();
+        let scratch = match entries.iter().find(|known| known.context.id == context.id) {
+            Some(known) => known.clone(),
+            None => entries.push_mut(Scratch::new(context).into()).clone(),
+        };
+        kept.push_front(entries);
+        let oldest = if kept.len() > max_kept() { kept.pop_back() } else { None };
+        // Releasing a context calls its driver, which must not happen under the lock.
+        drop(kept);
+        drop(oldest);
         scratch
     }
 
-    /// A context that goes with our last reference is not remembered, since the driver may give its
-    /// handle to a new one. That can still happen to one that is remembered, and then looks as if the
-    /// app had come back.
-    fn evict(&self, entries: Vec<Arc<Scratch>>) {
-        let (handle, watch) = (entries[0].context.raw() as usize, entries[0].context.watch());
-        drop(entries);
-        let is_still_held = watch.is_ok_and(|watch| watch.has_other_holders());
-        let mut state = lock(&self.0);
-        if is_still_held {
-            state.evicted.push_front(handle);
-            state.evicted.truncate(MAX_EXTRA);
-        } else {
-            state.extra = state.extra.saturating_sub(1);
-        }
-    }
-
     pub fn forget(&self, context: *mut c_void) {
-        let mut state = lock(&self.0);
-        state.evicted.retain(|&old| old != context as usize);
-        let forgotten = state.take(context);
-        drop(state);
+        let forgotten = take(&mut lock(&self.0), context);
         drop(forgotten);
     }
 }

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
 
+use crate::base::direction::Direction;
 use crate::base::error::{Error, Result};
 use crate::base::sync::lock;
 use crate::core::Core;
@@ -34,7 +35,7 @@ pub struct Tunings {
 
 impl Tunings {
     fn key(ends: [&Storage; 2]) -> [usize; 2] {
-        ends.map(|end| end.info().map_or(0, |info| ptr::from_ref(info).addr()))
+        ends.map(|end| end.device().map_or(0, |info| ptr::from_ref(info).addr()))
     }
 
     pub fn get(&self, ends: [&Storage; 2]) -> Arc<Tuning> {
@@ -79,8 +80,9 @@ impl Core {
 
     /// What a copy would cost as things stand. One that would be refused costs infinity.
     pub fn seconds(&self, storages: [&Storage; 2], bytes: usize) -> f64 {
-        let ends =
-            self.ends(storages, storages.map(Storage::is_reachable_by_peers), bytes, self.forced).0;
+        let ends = self
+            .ends(storages, storages.map(|end| end.is_reachable_by_peers()), bytes, self.forced)
+            .0;
         let tuning = self.tunings.get(storages);
         choose(&ends, bytes, &tuning, self.forced)
             .map_or(f64::INFINITY, |route| tuning.seconds(route, &ends, bytes))
@@ -120,9 +122,8 @@ impl<'a> Router<'a> {
         let applies = mode.applies_to(one.len())
             && choice.route == Route::Staged
             && one.is_linear()
-            && [src, dst].iter().all(|end| end.on_device().is_some())
-            && codec::can_use(src, false, element)
-            && codec::can_use(dst, true, element);
+            && codec::can_use(src, Direction::Read, element)
+            && codec::can_use(dst, Direction::Write, element);
         applies.then(|| Compressor::new(mode, src, one.len(), self.core.tunings.speeds([src, dst])))
     }
 
@@ -135,11 +136,10 @@ impl<'a> Router<'a> {
         bytes: usize,
         chunking: Chunking,
     ) -> Result<RouteChoice> {
-        first[0].kernel(false).and(first[1].kernel(true))?;
+        first[0].kernel(Direction::Read).and(first[1].kernel(Direction::Write))?;
         let direct = first.map(|end| end.reachable_by_peers().is_some());
         let (mut ends, tuning, forced) = self.facts(storages, direct, bytes);
-        // The library has no CUDA kernels, so only OpenCL packs on the device.
-        ends.local &= storages[0].on_device().is_some();
+        ends.local &= storages[0].has_kernels();
         if storages.iter().any(|end| end.image().is_some_and(|image| !image.can_be_packed)) {
             (ends.local, ends.peer) = (false, None);
         }
@@ -195,7 +195,7 @@ impl Probes {
         let Some(peers) = &self.forced else { return Ok(()) };
         for (probe, [src, dst]) in &self.pending {
             task.poll_until(|| Ok(probe.poll().then_some(()))).await?;
-            let direct = [src, dst].map(|end| end.on_device().is_none());
+            let direct = [src, dst].map(|end| end.opencl().is_none());
             if let Some((Peer { route, refusal: Some(reason), .. }, _)) =
                 peers.between([src, dst], direct, 0)
             {

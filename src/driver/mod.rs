@@ -26,6 +26,20 @@ pub trait Pending: Send {
     fn step(&self) -> (u64, Step);
 }
 
+impl<P: Pending + ?Sized> Pending for Box<P> {
+    fn poll(&mut self) -> Option<Result<()>> {
+        (**self).poll()
+    }
+
+    fn device(&self) -> &'static info::DeviceInfo {
+        (**self).device()
+    }
+
+    fn step(&self) -> (u64, Step) {
+        (**self).step()
+    }
+}
+
 /// What some commands do, as seen from the host.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Step {

@@ -11,6 +11,7 @@ use std::sync::Arc;
 use super::info::DeviceInfo;
 use super::opencl::{self, Commands, Mem};
 use super::span::Span;
+use crate::base::direction::Direction;
 use crate::base::error::Result;
 
 const ABSENT: &str = "no device has a CUDA ordinal without the feature `cuda`";
@@ -61,7 +62,7 @@ impl Memory {
         match context.never {}
     }
 
-    pub fn copy_host(&self, _at: usize, _: Span<'_>, _to_device: bool) -> Result<Commands<'_>> {
+    pub fn start_host_copy(&self, _at: usize, _: Span<'_>, _: Direction) -> Result<Commands<'_>> {
         match self.context.never {}
     }
 }

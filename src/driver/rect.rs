@@ -50,16 +50,25 @@ impl Rect {
             .find(|row| row.end > at)
     }
 
-    /// Whether both lie in one array, in columns that do not meet, as opposite faces of a grid do.
-    pub fn is_in_other_columns_than(&self, other: &Self) -> bool {
-        let pitch = self.row_pitch;
-        let columns = |rect: &Self| {
-            let (first, end) = (rect.offset % pitch, rect.offset % pitch + rect.size[0]);
-            let regular = rect.row_pitch == pitch
-                && (rect.size[2] == 1 || rect.slice_pitch.is_multiple_of(pitch));
-            (regular && end <= pitch).then_some(first..end)
+    /// Whether both lie in one array, in columns or in rows that do not meet, as opposite faces of a
+    /// grid do.
+    pub fn lies_beside(&self, other: &Self) -> bool {
+        [self.row_pitch, self.slice_pitch].into_iter().any(|period| {
+            let bands = self.band(period).zip(other.band(period));
+            bands.is_some_and(|(a, b)| a.end <= b.start || b.end <= a.start)
+        })
+    }
+
+    /// A range that holds the remainder of each of its bytes by `period`, if a short one is known.
+    fn band(&self, period: usize) -> Option<Range<usize>> {
+        let reach = |count: usize, pitch: usize| match pitch.is_multiple_of(period) {
+            true => 0,
+            false => (count - 1) * pitch,
         };
-        columns(self).zip(columns(other)).is_some_and(|(a, b)| a.end <= b.start || b.end <= a.start)
+        let start = self.offset % period;
+        let [width, height, depth] = self.size;
+        let end = start + width + reach(height, self.row_pitch) + reach(depth, self.slice_pitch);
+        (end <= period).then_some(start..end)
     }
 
     /// A rectangle of this size with no gaps.

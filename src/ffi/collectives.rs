@@ -56,7 +56,7 @@ impl Arithmetic {
     /// A rank's part is computed on the OpenCL device of its destination, or else on that of a source.
     fn reducer(&self, rank: usize, srcs: &[&Extent], dsts: &[&Extent]) -> Result<Reducer> {
         let mut ends = dsts[rank..=rank].iter().chain(&srcs[rank..]).chain(srcs).chain(dsts);
-        let device = ends.find_map(|end| end.region.storage.on_device());
+        let device = ends.find_map(|end| end.region.storage.opencl());
         let device = device.ok_or_else(|| {
             Error::Invalid("a reduction needs a place on an OpenCL device".into())
         })?;

@@ -7,21 +7,22 @@ use super::boundary::{guard, result};
 use super::engine::clferry_engine;
 use super::{boundary, cl_command_queue, cl_int, cl_mem};
 use crate::api::buffer::HostBuffer;
+use crate::base::direction::Direction;
 use crate::base::error::{About, ENDS, Error, Result};
 use crate::base::sync::lock;
 use crate::core::moves::Move;
 use crate::driver::span::Span;
 use crate::interop::RawEnd;
 
-/// Copies `size` bytes from the buffer to `host` or, if `to_device`, the other way.
+/// Reads `size` bytes of the buffer into `host`, or writes them from there.
 unsafe fn copy_host(
     ferry: &clferry_engine,
     end: RawEnd,
     host: *mut c_void,
     size: usize,
-    to_device: bool,
+    direction: Direction,
 ) -> Result<()> {
-    let (queue, buffer) = unsafe { end.adopt(&ferry.engine, size, ENDS[usize::from(to_device)]) }?;
+    let (queue, buffer) = unsafe { end.adopt(&ferry.engine, size, ENDS[direction.index()]) }?;
     let host = match (host.is_null(), size) {
         (false, _) => Ok(host),
         // An empty `std::vector` gives this.
@@ -29,14 +30,14 @@ unsafe fn copy_host(
         (true, _) => Err(boundary::null("host pointer")),
     };
     let found = host.and_then(|host| Ok((host, ferry.pinned.find(host.addr(), size)?)));
-    let (host, pinned) = found.about(ENDS[usize::from(!to_device)])?;
-    let (core, own) = (&ferry.engine.0, &buffer.extent.region);
+    let (host, pinned) = found.about(ENDS[direction.opposite().index()])?;
+    let (core, region) = (&ferry.engine.0, &buffer.extent.region);
     ferry.after(&[queue], || match pinned {
-        Some(pinned) if to_device => {
-            core.copy_and_wait("upload", Move::linear(&pinned.region, own))
+        Some(pinned) if direction.is_write() => {
+            core.copy_and_wait("upload", Move::linear(&pinned.region, region))
         }
-        Some(pinned) => core.copy_and_wait("download", Move::linear(own, &pinned.region)),
-        None => core.copy_host(own, unsafe { Span::new(host.cast(), size) }, to_device),
+        Some(pinned) => core.copy_and_wait("download", Move::linear(region, &pinned.region)),
+        None => core.copy_host(region, unsafe { Span::new(host.cast(), size) }, direction),
     })
 }
 
@@ -50,7 +51,9 @@ unsafe extern "C" fn clferry_write(
     size: usize,
 ) -> cl_int {
     let dst = RawEnd { queue: dst_queue, mem: dst, offset: dst_offset };
-    guard(|| unsafe { copy_host(clferry_engine::at(engine)?, dst, src.cast_mut(), size, true) })
+    guard(|| unsafe {
+        copy_host(clferry_engine::at(engine)?, dst, src.cast_mut(), size, Direction::Write)
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -63,7 +66,7 @@ unsafe extern "C" fn clferry_read(
     size: usize,
 ) -> cl_int {
     let src = RawEnd { queue: src_queue, mem: src, offset: src_offset };
-    guard(|| unsafe { copy_host(clferry_engine::at(engine)?, src, dst, size, false) })
+    guard(|| unsafe { copy_host(clferry_engine::at(engine)?, src, dst, size, Direction::Read) })
 }
 
 #[unsafe(no_mangle)]

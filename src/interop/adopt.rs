@@ -19,15 +19,15 @@ use crate::driver::opencl::{Context, Mem};
 use crate::driver::span::Span;
 #[cfg(doc)]
 use crate::interop::Queue;
+use crate::memory::kind::opencl::OpenClMemory;
 use crate::memory::region::Region;
 use crate::memory::registry;
-use crate::memory::storage::{OnDevice, Place, Storage};
+use crate::memory::storage::Storage;
 
 impl Engine {
     /// One device of an app's `cl_context`, which may hold several.
     ///
-    /// The context is retained. The engine keeps the eight that it used last, and more if the app
-    /// comes back to older ones;
+    /// The context is retained. The engine keeps the eight that it used last, or two for each device;
     /// [`forget_context`](Self::forget_context) lets one go sooner.
     ///
     /// # Errors
@@ -137,18 +137,13 @@ impl Device {
         }
         let (len, handle) = (mem.len(), origin.allocation as usize);
         let own = registry::own(handle);
-        let (allocation, backing) = match own.as_ref().map(|own| (own, own.on_device())) {
+        let (allocation, backing) = match own.as_ref().map(|own| (own, own.opencl())) {
             Some((own, Some(device))) => (own.allocation.clone(), device.backing.clone()),
             _ => (registry::app_allocation(handle), registry::exported(handle)),
         };
-        let place = Place::Device(OnDevice {
-            mem,
-            context: self.context.clone(),
-            app_queue,
-            backing,
-            _original: own,
-        });
-        Ok(Region::whole(Storage::within(place, allocation, origin.offset).into(), len))
+        let memory =
+            OpenClMemory { mem, context: self.context.clone(), app_queue, backing, _original: own };
+        Ok(Region::whole(Arc::new(Storage::within(memory, allocation, origin.offset)), len))
     }
 
     /// The first `len` elements of an app's coarse-grained SVM allocation. Only the device touches
@@ -192,12 +187,12 @@ impl Device {
         // SAFETY: the caller keeps the allocation. OpenCL defines a `USE_HOST_PTR` buffer over an
         // SVM pointer to be that same storage.
         let mem = unsafe { Mem::over_host(&self.context, Span::new(start.cast(), bytes)) }?;
-        let place = Place::Device(OnDevice {
+        let memory = OpenClMemory {
             app_queue,
-            ..OnDevice::new(mem.never_mapped(), &self.context, None)
-        });
+            ..OpenClMemory::new(mem.never_mapped(), &self.context, None)
+        };
         let storage =
-            Arc::new(Storage::within(place, registry::pointer_allocation(start as usize), 0));
+            Arc::new(Storage::within(memory, registry::pointer_allocation(start as usize), 0));
         Ok(Buffer::new(self, Region::whole(storage, bytes), len))
     }
 }

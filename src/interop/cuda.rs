@@ -20,7 +20,7 @@ use crate::driver::span::Span;
 use crate::memory::pool::block::Block;
 use crate::memory::region::Region;
 use crate::memory::registry;
-use crate::memory::storage::{OnHost, Place, Storage};
+use crate::memory::storage::Storage;
 
 /// Elements of `T` at an app's CUDA pointer, from [`Engine::adopt_cuda`].
 #[derive(Clone)]
@@ -35,7 +35,7 @@ impl Engine {
     ///
     /// Each copy from or to the buffer starts after the work that is in `stream` when the copy is
     /// submitted; null is the default stream, of the current context and of the memory's. Wait for
-    /// the copy before launching work that depends on it. Such a copy never times out. NVIDIA's
+    /// the copy before launching work that depends on it. Commands on the memory never time out. NVIDIA's
     /// OpenCL driver is not needed.
     ///
     /// ```
@@ -81,32 +81,23 @@ impl Engine {
         if let Some(context) = found.context.as_ref().filter(|context| !context.is_app_owned()) {
             self.0.scheduler.resources.cuda.on(context.gpu)?;
         }
-        // SAFETY: the caller keeps the memory, and CUDA has said what it is.
-        let place = unsafe {
-            match (found.kind, found.context) {
-                (PointerKind::Device | PointerKind::Managed, Some(context)) => {
-                    let managed = found.kind == PointerKind::Managed;
-                    Place::Cuda(cuda::Memory::borrow(
-                        context,
-                        address,
-                        bytes,
-                        managed,
-                        found.pooled,
-                    ))
-                }
-                (kind, _) => {
-                    let block = Block::over(Span::new(address as *mut u8, bytes), ());
-                    block.note(PinScope::Cuda, kind == PointerKind::Pinned, None);
-                    Place::Host(OnHost { block, borrowed: true })
-                }
+        let storage: Arc<Storage> = match (found.kind, found.context) {
+            (PointerKind::Device | PointerKind::Managed, Some(context)) => {
+                let managed = found.kind == PointerKind::Managed;
+                // SAFETY: the caller keeps the memory, and CUDA has said what it is.
+                let memory =
+                    unsafe { cuda::Memory::borrow(context, address, bytes, managed, found.pooled) };
+                let allocation = registry::pointer_allocation(first as usize);
+                Arc::new(Storage::within(memory, allocation, start).after_streams(found.streams))
+            }
+            (kind, _) => {
+                // SAFETY: the caller keeps the memory, and CUDA has said that it is the host's.
+                let block = unsafe { Block::over(Span::new(address as *mut u8, bytes), ()) };
+                block.note(PinScope::Cuda, kind == PointerKind::Pinned, None);
+                Arc::new(Storage::of_app(block).after_streams(found.streams))
             }
         };
-        let storage = Storage {
-            streams: found.streams,
-            ..Storage::within(place, registry::pointer_allocation(first as usize), start)
-        };
-        let extent =
-            Extent { region: Region::whole(Arc::new(storage), bytes), len, core: self.0.clone() };
+        let extent = Extent { region: Region::whole(storage, bytes), len, core: self.0.clone() };
         Ok(CudaBuffer { extent, kind: found.kind, element: PhantomData })
     }
 }

@@ -9,8 +9,9 @@ use crate::api::device::{Device, Placement};
 use crate::base::error::Result;
 use crate::base::exit::before_exit;
 use crate::base::sync::lock;
+use crate::memory::kind::opencl::{Backing, OpenClMemory};
 use crate::memory::registry;
-use crate::memory::storage::{Backing, OnDevice, Storage};
+use crate::memory::storage::Storage;
 
 impl Device {
     /// A zeroed `cl_mem` that the caller owns, and that keeps its fast routes when adopted again.
@@ -27,7 +28,7 @@ impl Device {
 /// A reference to a device buffer's `cl_mem` that an app owns. Any memory of ours behind the buffer
 /// lasts until the app has released it.
 pub(super) fn export(storage: &Storage) -> Result<*mut c_void> {
-    let OnDevice { mem, backing, .. } = storage.on_device().expect("only a cl_mem is exported");
+    let OpenClMemory { mem, backing, .. } = storage.opencl().expect("only a cl_mem is exported");
     let handle = mem.raw() as usize;
     if let Some(backing) =
         backing.as_ref().filter(|_| !mem.is_sub_buffer && registry::exported(handle).is_none())

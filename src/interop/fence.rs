@@ -85,5 +85,5 @@ pub fn marker_if_idle(core: &Core, queues: &[Queue], awaited: &[Event]) -> Optio
 }
 
 fn place_in_queue(queue: &Queue) -> Access {
-    Access::whole(&registry::app_allocation(queue.queue.raw().addr()))
+    Access::turn_at(&registry::app_allocation(queue.queue.raw().addr()))
 }

@@ -3,10 +3,15 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
+use crate::base::direction::Direction;
 use crate::base::error::{Error, Result};
 use crate::memory::allocation::Allocation;
 use crate::planner::footprint::Footprint;
 use crate::planner::order::Usage;
+
+pub type Accesses = SmallVec<[Access; 2]>;
 
 #[derive(Clone)]
 pub struct Access {
@@ -15,25 +20,24 @@ pub struct Access {
     pub bytes: Footprint,
     /// The bytes that the job really uses, if those are fewer.
     used: Option<Range<usize>>,
-    pub write: bool,
+    pub direction: Direction,
 }
 
 impl Access {
-    pub fn new(allocation: &Arc<Allocation>, bytes: Footprint, write: bool) -> Self {
-        Self { allocation: allocation.clone(), bytes, used: None, write }
+    pub fn new(allocation: &Arc<Allocation>, bytes: Footprint, direction: Direction) -> Self {
+        Self { allocation: allocation.clone(), bytes, used: None, direction }
     }
 
-    /// A write to all of an allocation.
-    pub fn whole(allocation: &Arc<Allocation>) -> Self {
-        Self::new(allocation, Footprint::Range(0..usize::MAX), true)
+    /// Orders jobs one after another, and uses no bytes.
+    pub fn turn_at(allocation: &Arc<Allocation>) -> Self {
+        Self::new(allocation, Footprint::Range(0..0), Direction::Write).widened()
     }
 
-    /// The same use, ordered against all other bytes of the allocation too.
+    /// The same use of a device's memory, ordered against all other bytes of the allocation too.
     pub fn widened(self) -> Self {
         Self { used: Some(self.bytes.bounds()), bytes: Footprint::Range(0..usize::MAX), ..self }
     }
 
-    /// The same place in the order, for a job that only waits and uses no bytes.
     pub fn unused(self) -> Self {
         Self { used: Some(0..0), ..self }
     }
@@ -43,33 +47,34 @@ impl Access {
     }
 
     pub fn usage(&self) -> Usage {
-        Usage { allocation: self.allocation.id, bytes: self.bytes.clone(), write: self.write }
+        Usage { space: self.allocation.space, bytes: self.bytes.clone(), direction: self.direction }
     }
 
-    /// Whether one might have to wait for the other. It compares bounding ranges, as the order
-    /// does when many jobs are pending.
-    pub fn may_conflict_with(&self, other: &Self) -> bool {
-        let [a, b] = [self, other].map(|access| access.bytes.bounds());
-        self.allocation.id == other.allocation.id
-            && (self.write || other.write)
-            && a.start.max(b.start) < a.end.min(b.end)
+    pub fn conflicts_with(&self, other: &Self) -> bool {
+        self.allocation.space == other.allocation.space
+            && self.direction.conflicts_with(other.direction)
+            && self.bytes.overlaps(&other.bytes)
     }
 
     /// Whether the job may begin, now that all earlier work on the bytes has ended.
     pub fn check(&self) -> Result<()> {
-        self.allocation.check((!self.write).then(|| self.used()).as_ref())
+        self.allocation.check_usable()?;
+        match self.direction {
+            Direction::Read => self.allocation.check_readable(|| self.used()),
+            Direction::Write => Ok(()),
+        }
     }
 
     /// Records that the job succeeded, which makes the bytes that it wrote readable.
     pub fn clear_poison(&self) {
-        if self.write {
+        if self.direction.is_write() {
             self.allocation.clear_poison(&self.used());
         }
     }
 
     /// Records that the job failed, which makes the bytes that it was to write unreadable.
     pub fn poison(&self, error: &Error) {
-        if self.write {
+        if self.direction.is_write() {
             self.allocation.poison(&self.used(), error);
         }
     }

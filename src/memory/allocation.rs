@@ -1,22 +1,32 @@
 //! One allocation, however many buffers and slices lie in it, and which of its bytes are unusable.
 
 use std::collections::VecDeque;
-use std::iter;
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock, Mutex};
 
+use itertools::Itertools;
 use rangemap::RangeMap;
 
+use crate::base::direction::Direction;
 use crate::base::error::{Error, Result};
 use crate::base::sync::{lock, unique_id};
 use crate::memory::lock::LockMode;
 use crate::memory::reservation::Reservations;
 use crate::planner::footprint::Footprint;
 
+/// The space of all host memory in the process, in which a byte's position is its address.
+const HOST_SPACE: u64 = 0;
+
 #[derive(Default)]
 pub struct Allocation {
     pub id: u64,
+    /// Bytes are the same if they have the same position in the same space. An allocation on a device
+    /// is a space of its own.
+    pub space: u64,
+    /// The position of its first byte, from which errors count.
+    start: usize,
     /// An app writes it without telling us. So its bytes stay poisoned only while work is pending.
     pub is_app_owned: bool,
     /// Nothing would keep this memory alive for an abandoned command, so work on it never times out.
@@ -48,11 +58,28 @@ impl Eq for Cause {}
 
 impl Allocation {
     pub fn new() -> Self {
-        Self { id: unique_id(), ..Self::default() }
+        let id = unique_id();
+        Self { id, space: id, ..Self::default() }
+    }
+
+    pub fn on_host(address: usize) -> Self {
+        Self { space: HOST_SPACE, start: address, ..Self::new() }
+    }
+
+    /// All the host memory that the app reads and writes itself.
+    pub fn app_host_memory() -> Arc<Self> {
+        static SHARED: LazyLock<Arc<Allocation>> =
+            LazyLock::new(|| Arc::new(Allocation { is_app_owned: true, ..Allocation::on_host(0) }));
+        SHARED.clone()
     }
 
     pub fn app_owned() -> Self {
         Self { is_app_owned: true, ..Self::new() }
+    }
+
+    /// A range of its space, counted from its own first byte.
+    pub fn offsets_of(&self, range: &Range<usize>) -> Range<usize> {
+        range.start.saturating_sub(self.start)..range.end.saturating_sub(self.start)
     }
 
     pub fn revoke(&self) {
@@ -63,19 +90,24 @@ impl Allocation {
         self.stuck.load(Acquire) > 0
     }
 
-    /// Counts a job that timed out or, with `stuck` false, stops counting it.
-    pub fn set_stuck(&self, stuck: bool, may_write: bool) {
-        for count in iter::once(&self.stuck).chain(may_write.then_some(&self.stuck_writing)) {
-            if stuck {
-                count.fetch_add(1, Release)
-            } else {
-                count.fetch_sub(1, Release)
-            };
-        }
+    /// Counts a job that timed out, and whose commands may still use the allocation in this way.
+    pub fn add_stuck(&self, direction: Direction) {
+        self.stuck_counters(direction).for_each(|counter| _ = counter.fetch_add(1, Release));
     }
 
-    /// Fails if no work may use the allocation now, or if any of the bytes in `read` is poisoned.
-    pub(super) fn check(&self, read: Option<&Footprint>) -> Result<()> {
+    pub fn remove_stuck(&self, direction: Direction) {
+        self.stuck_counters(direction).for_each(|counter| _ = counter.fetch_sub(1, Release));
+    }
+
+    /// A job cannot time out while a command uses the app's host memory, so that is never stuck.
+    fn stuck_counters(&self, direction: Direction) -> impl Iterator<Item = &AtomicUsize> {
+        let count =
+            if self.is_app_owned && self.space == HOST_SPACE { 0 } else { 1 + direction.index() };
+        [&self.stuck, &self.stuck_writing].into_iter().take(count)
+    }
+
+    /// Fails if no work may use the allocation now.
+    pub(super) fn check_usable(&self) -> Result<()> {
         if self.revoked.load(Acquire) {
             return Err(Error::Invalid(
                 "this host buffer was pinned for a scope that has ended".into(),
@@ -84,12 +116,21 @@ impl Allocation {
         if self.stuck_writing.load(Acquire) > 0 {
             return Err(Error::Stalled { what: "a buffer" });
         }
-        let Some(read) = read.filter(|_| self.any_poisoned.load(Acquire)) else { return Ok(()) };
+        Ok(())
+    }
+
+    /// Fails if any of the bytes is poisoned.
+    pub(super) fn check_readable(&self, bytes: impl FnOnce() -> Footprint) -> Result<()> {
+        if !self.any_poisoned.load(Acquire) {
+            return Ok(());
+        }
         let poisoned = lock(&self.poisoned);
-        let found = read.ranges().find_map(|bytes| poisoned.overlapping(bytes).next());
-        found.map_or(Ok(()), |(bytes, cause)| {
-            Err(Error::Damaged { bytes: bytes.clone(), cause: cause.0.clone() })
-        })
+        match bytes().ranges().find_map(|range| poisoned.overlapping(range).next()) {
+            Some((range, cause)) => {
+                Err(Error::Damaged { bytes: self.offsets_of(range), cause: cause.0.clone() })
+            }
+            None => Ok(()),
+        }
     }
 
     pub(super) fn poison(&self, bytes: &Footprint, error: &Error) {
@@ -109,6 +150,24 @@ impl Allocation {
                 bytes.ranges().for_each(|bytes| poisoned.remove(bytes))
             });
         }
+    }
+
+    /// Makes the poisoned ranges that meet `bytes` readable again, unless they are `still_needed`.
+    pub fn forget_poison_near(
+        &self,
+        bytes: &Footprint,
+        mut still_needed: impl FnMut(&Range<usize>) -> bool,
+    ) {
+        if !self.any_poisoned.load(Acquire) {
+            return;
+        }
+        self.change_poisoned(|poisoned| {
+            let near = bytes.ranges().flat_map(|range| poisoned.overlapping(range));
+            let near: Vec<_> = near.map(|(range, _)| range.clone()).dedup().collect();
+            for range in near.into_iter().filter(|range| !still_needed(range)) {
+                poisoned.remove(range);
+            }
+        });
     }
 
     pub fn forget_poison(&self) {

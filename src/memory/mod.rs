@@ -2,6 +2,7 @@
 
 pub mod access;
 pub mod allocation;
+pub mod kind;
 pub mod lock;
 pub mod pool;
 pub mod region;

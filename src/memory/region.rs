@@ -3,10 +3,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use crate::base::direction::Direction;
 use crate::driver::span::Span;
 use crate::memory::access::Access;
 use crate::memory::pool::block::Block;
-use crate::memory::storage::{OnHost, Place, Storage};
+use crate::memory::storage::Storage;
 use crate::planner::footprint::Footprint;
 
 #[derive(Clone)]
@@ -31,7 +32,7 @@ impl Region {
         let len = slice.len() * size_of::<T>();
         // SAFETY: the caller keeps the bytes for as long as transfers use them.
         let block = unsafe { Block::over(Span::new(slice.cast::<u8>().cast_mut(), len), ()) };
-        Self::whole(Storage::new(Place::Host(OnHost { block, borrowed: true })), len)
+        Self::whole(Arc::new(Storage::of_app(block)), len)
     }
 
     pub fn part(&self, offset: usize, len: usize) -> Self {
@@ -39,18 +40,22 @@ impl Region {
         Self { storage: self.storage.clone(), offset: self.offset + offset, len }
     }
 
-    /// Its bytes, counted from the start of the allocation.
-    pub fn in_allocation(&self) -> Range<usize> {
+    /// Its bytes, counted from the start of its allocation's space.
+    pub fn in_space(&self) -> Range<usize> {
         let start = self.storage.base + self.offset;
         start..start + self.len
     }
 
-    pub fn is_same_as(&self, other: &Self) -> bool {
-        self.storage.allocation.id == other.storage.allocation.id
-            && self.in_allocation() == other.in_allocation()
+    /// A value that is equal for regions of the same bytes.
+    pub fn identity(&self) -> (u64, Range<usize>) {
+        (self.storage.allocation.space, self.in_space())
     }
 
-    pub fn access(&self, write: bool) -> Access {
-        Access::new(&self.storage.allocation, Footprint::Range(self.in_allocation()), write)
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        self.identity() == other.identity()
+    }
+
+    pub fn access(&self, direction: Direction) -> Access {
+        Access::new(&self.storage.allocation, Footprint::Range(self.in_space()), direction)
     }
 }

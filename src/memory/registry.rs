@@ -6,7 +6,8 @@ use std::sync::{Arc, LazyLock, Mutex, Weak};
 use rustc_hash::FxHashMap;
 
 use super::allocation::Allocation;
-use super::storage::{Backing, Storage};
+use super::kind::opencl::Backing;
+use super::storage::Storage;
 use crate::base::sync::lock;
 
 #[derive(Default)]
@@ -24,18 +25,18 @@ struct Registry {
 
 static REGISTRY: LazyLock<Mutex<Registry>> = LazyLock::new(Mutex::default);
 
-struct WeakMap<T> {
+struct WeakMap<T: ?Sized> {
     entries: FxHashMap<usize, Weak<T>>,
     swept: usize,
 }
 
-impl<T> Default for WeakMap<T> {
+impl<T: ?Sized> Default for WeakMap<T> {
     fn default() -> Self {
         Self { entries: FxHashMap::default(), swept: 0 }
     }
 }
 
-impl<T> WeakMap<T> {
+impl<T: ?Sized> WeakMap<T> {
     fn get(&self, handle: usize) -> Option<Arc<T>> {
         self.entries.get(&handle)?.upgrade()
     }

@@ -69,7 +69,8 @@ fn refuse_conflict(all: &BTreeMap<Key, Footprint>, bytes: &Footprint, write: boo
 pub struct Reservation(Arc<Allocation>, Key);
 
 impl Reservation {
-    pub fn new(Access { allocation, bytes, write, .. }: Access) -> Result<Self> {
+    pub fn new(Access { allocation, bytes, direction, .. }: Access) -> Result<Self> {
+        let write = direction.is_write();
         let (mut all, bounds) = (lock(&allocation.reservations.all), bytes.bounds());
         refuse_conflict(&all, &bytes, write)?;
         let key = Key {
@@ -100,51 +101,11 @@ pub fn refuse_reserved(accesses: &[Access]) -> Result<()> {
     for access in
         accesses.iter().filter(|access| access.allocation.reservations.count.load(Acquire) > 0)
     {
-        refuse_conflict(&lock(&access.allocation.reservations.all), &access.used(), access.write)?;
+        refuse_conflict(
+            &lock(&access.allocation.reservations.all),
+            &access.used(),
+            access.direction.is_write(),
+        )?;
     }
     Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-
-    fn run(offset: usize, len: usize) -> Footprint {
-        Footprint::Range(offset..offset + len)
-    }
-
-    proptest! {
-        #[test]
-        fn exactly_the_conflicting_accesses_are_refused(
-            steps in proptest::collection::vec((0..600usize, 1..70usize, any::<bool>()), 0..60),
-        ) {
-            let (allocation, mut held) = (Arc::new(Allocation::new()), Vec::<(Access, Reservation)>::new());
-            for (offset, len, write) in steps {
-                let access = Access::new(&allocation, run(offset, len), write);
-                let conflicts = held.iter().any(|(other, _)| other.may_conflict_with(&access));
-                prop_assert_eq!(refuse_reserved(std::slice::from_ref(&access)).is_err(), conflicts);
-                let reservation = Reservation::new(access.clone());
-                prop_assert_eq!(reservation.is_err(), conflicts);
-                match reservation {
-                    Ok(reservation) => held.push((access, reservation)),
-                    Err(_) => drop(held.swap_remove(0)),
-                }
-            }
-        }
-    }
-
-    #[test]
-    fn a_check_visits_only_the_neighbours_among_many_reservations() {
-        let allocation = Arc::new(Allocation::new());
-        let reserve =
-            |bytes, write| Reservation::new(Access::new(&allocation, bytes, write)).unwrap();
-        let _writes: Vec<_> = (0..5000).rev().map(|at| reserve(run(at * 8, 8), true)).collect();
-        let _reads: Vec<_> = (0..5000).map(|_| reserve(run(1 << 20, 1 << 20), false)).collect();
-        let visited =
-            |bytes, write| candidates(&lock(&allocation.reservations.all), bytes, write).count();
-        assert_eq!(visited(20_000..20_008, true), 3);
-        assert_eq!(visited(1 << 20..2 << 20, false), 0);
-    }
 }

@@ -11,6 +11,7 @@ use bytemuck::Pod;
 
 use crate::api::buffer::{Buffer, HostBuffer};
 use crate::api::device::Device;
+use crate::base::direction::Direction;
 use crate::base::error::{BoxError, Error, Result};
 use crate::base::process;
 use crate::core::moves::Move;
@@ -142,7 +143,7 @@ impl<T: Pod> Producer<T> {
             // If the buffer is still not free, the consumer is keeping it.
             let oldest = self.buffers.pop_front();
             oldest.iter().for_each(|old| {
-                self.device.core.scheduler.drain(old.extent.region.access(true), || ())
+                self.device.core.scheduler.drain(old.extent.region.access(Direction::Write), || ())
             });
             found = oldest.filter(is_free);
         }

@@ -1,5 +1,6 @@
 //! Chooses a move's route, and works out the details: which ends are mapped, and in what chunks.
 
+use crate::base::direction::Direction;
 use crate::base::error::{Error, Result};
 use crate::base::units::{KIB, MIB};
 use crate::planner::chunks::Chunking;
@@ -34,8 +35,9 @@ const WORTH_MAPPING: usize = 4 * MIB;
 const WORTH_STREAMING: usize = 8 * MIB;
 
 /// Whether a GPU's driver moves pageable bytes sooner by itself than we do through a slot.
-pub fn is_short(bytes: usize, upload: bool) -> bool {
-    bytes <= if upload { 768 * KIB } else { 32 * KIB }
+/// `direction` is what happens to the GPU's end.
+pub fn is_short(bytes: usize, direction: Direction) -> bool {
+    bytes <= if direction.is_write() { 768 * KIB } else { 32 * KIB }
 }
 
 /// For a contiguous move of `bytes`, among `total` bytes that go between the same two ends. `slot`
@@ -51,9 +53,10 @@ pub fn linear(
     let (src, dst) = (ends.src, ends.dst);
     let any_in_place = src.maps_in_place() || dst.maps_in_place();
     let faces_pageable = !(ends.pinned || src.on_host && dst.on_host);
+    let on_device = if src.host { Direction::Write } else { Direction::Read };
     let route = if !src.host && !dst.host {
         choose(ends, bytes, tuning, forced)?
-    } else if faces_pageable && !is_short(bytes, src.host) {
+    } else if faces_pageable && !is_short(bytes, on_device) {
         Route::Staged
     } else if any_in_place && bytes >= WORTH_MAPPING {
         Route::Mapped

@@ -49,16 +49,6 @@ impl Chunking {
         Self { chunk, depth }
     }
 
-    /// The chunking for `len` packed bytes. `kernels_alternate` is whether both ends run kernels in
-    /// different contexts of one GPU: each change of context costs more than overlapping saves.
-    pub fn packed(len: usize, slot: usize, kernels_alternate: bool) -> Self {
-        if kernels_alternate {
-            Self { chunk: slot, ..Self::STAGED }
-        } else {
-            Self::STAGED.overlapped(len, slot)
-        }
-    }
-
     pub fn cut(self, len: usize) -> impl Iterator<Item = Range<usize>> + Send {
         (0..self.count(len)).map(move |index| self.nth(len, index))
     }

@@ -1,6 +1,7 @@
-//! The exact set of bytes that some work uses in one allocation.
+//! The exact set of bytes that some work uses in one space, which is an allocation on a device or
+//! all of host memory.
 //!
-//! Ordering, the reservations of MPI messages and the checks for overlap all compare footprints.
+//! The order and the checks for overlap both compare footprints.
 
 use std::iter;
 use std::ops::Range;
@@ -8,8 +9,8 @@ use std::sync::Arc;
 
 use crate::driver::rect::Rect;
 
-/// Bytes are counted from the start of the allocation.
-#[derive(Debug, Clone)]
+/// Bytes are counted from the start of the space.
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Footprint {
     Range(Range<usize>),
     Rows(Rect),
@@ -36,7 +37,8 @@ impl Footprint {
         iter::successors(self.first_ending_after(0), |last| self.first_ending_after(last.end))
     }
 
-    fn first_ending_after(&self, at: usize) -> Option<Range<usize>> {
+    /// The first of its ranges that has a byte at or after `at`.
+    pub fn first_ending_after(&self, at: usize) -> Option<Range<usize>> {
         match self {
             Self::Range(bytes) => (bytes.end > at.max(bytes.start)).then(|| bytes.clone()),
             Self::Rows(rect) => rect.first_row_ending_after(at),
@@ -46,18 +48,18 @@ impl Footprint {
 
     /// The first range of each that share a byte.
     pub fn first_overlap(&self, other: &Self) -> Option<[Range<usize>; 2]> {
-        if let (Self::Rows(own), Self::Rows(other)) = (self, other)
-            && own.is_in_other_columns_than(other)
+        if let (Self::Rows(rect), Self::Rows(other)) = (self, other)
+            && rect.lies_beside(other)
         {
             return None;
         }
         // Each side in turn skips the ranges that end before the other side's next one starts.
         let mut at = 0;
         loop {
-            let own = self.first_ending_after(at)?;
-            let other = other.first_ending_after(own.start)?;
-            if other.start < own.end {
-                return Some([own, other]);
+            let range = self.first_ending_after(at)?;
+            let other = other.first_ending_after(range.start)?;
+            if other.start < range.end {
+                return Some([range, other]);
             }
             at = other.start;
         }
@@ -73,6 +75,11 @@ pub mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::base::direction::Direction;
+
+    pub fn any_direction() -> impl Strategy<Value = Direction> {
+        prop_oneof![2 => Just(Direction::Read), 1 => Just(Direction::Write)]
+    }
 
     /// Every kind of footprint, within the first 200 bytes.
     pub fn any_footprint() -> impl Strategy<Value = Footprint> {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 
+use crate::base::direction::Direction;
 use crate::driver::rect::Rect;
 use crate::planner::footprint::Footprint;
 
@@ -12,7 +13,7 @@ use crate::planner::footprint::Footprint;
 #[derive(Debug, Clone, Default)]
 pub struct Use {
     pub bytes: Range<usize>,
-    pub write: bool,
+    pub direction: Direction,
     /// The move's place in the caller's list.
     pub index: u32,
 }
@@ -22,60 +23,76 @@ pub struct Use {
 pub struct Uses {
     /// The reads, and the writes.
     ranges: [Vec<Use>; 2],
-    rects: Vec<(Rect, bool, u32)>,
+    rects: Vec<(Rect, Direction, u32)>,
+}
+
+/// Pairs of overlapping uses among the allocations of one space. The second of each pair is a write.
+/// If any two writes overlap, there is such a pair, and likewise for a read and a write. It takes one
+/// sorted pass.
+pub fn conflicts(allocations: &mut [Uses]) -> impl Iterator<Item = [Use; 2]> {
+    allocations.iter_mut().for_each(Uses::sort);
+    let count: usize = allocations.iter().map(Uses::count).sum();
+    // Walking the rows of a large rectangle takes long, so that is skipped if nothing can conflict.
+    let may_conflict = count > 1 && allocations.iter().any(Uses::has_write);
+    let lists = allocations.iter().filter(move |_| may_conflict).flat_map(Uses::sorted_lists);
+    // The read, and the write, that reach furthest among those seen so far.
+    let mut furthest = [Use::default(), Use::default()];
+    lists.kmerge_by(|a, b| a.bytes.start < b.bytes.start).filter_map(move |next| {
+        let [read, write] = furthest
+            .each_ref()
+            .map(|seen| (next.bytes.start < seen.bytes.end).then(|| seen.clone()));
+        let conflict = match next.direction {
+            Direction::Write => write.or(read).map(|earlier| [earlier, next.clone()]),
+            Direction::Read => write.map(|earlier| [next.clone(), earlier]),
+        };
+        let same_kind = &mut furthest[next.direction.index()];
+        if next.bytes.end > same_kind.bytes.end {
+            *same_kind = next;
+        }
+        conflict
+    })
 }
 
 impl Uses {
-    pub fn add_range(&mut self, bytes: Range<usize>, write: bool, index: u32) {
-        self.ranges[usize::from(write)].push(Use { bytes, write, index });
+    pub fn add_range(&mut self, bytes: Range<usize>, direction: Direction, index: u32) {
+        let list = &mut self.ranges[direction.index()];
+        list.push(Use { bytes, direction, index });
     }
 
-    pub fn add_rect(&mut self, rect: Rect, write: bool, index: u32) {
-        self.rects.push((rect, write, index));
+    pub fn add_rect(&mut self, rect: Rect, direction: Direction, index: u32) {
+        self.rects.push((rect, direction, index));
+    }
+
+    fn count(&self) -> usize {
+        self.ranges[0].len() + self.ranges[1].len() + self.rects.len()
+    }
+
+    fn has_write(&self) -> bool {
+        !self.ranges[Direction::Write.index()].is_empty()
+            || self.rects.iter().any(|(_, direction, _)| direction.is_write())
     }
 
     fn sort(&mut self) {
-        self.ranges.iter_mut().for_each(|uses| uses.sort_unstable_by_key(|one| one.bytes.start));
-    }
-
-    /// Pairs of overlapping uses, the second of which is a write. If any two writes overlap, it
-    /// gives such a pair, and likewise for a read and a write. It takes one sorted pass.
-    pub fn conflicts(&mut self) -> impl Iterator<Item = [Use; 2]> {
-        self.sort();
-        let mut lists: Vec<Box<dyn Iterator<Item = Use>>> = Vec::new();
-        if !self.ranges[1].is_empty()
-            || self.rects.len() + self.ranges[0].len() > 1 && self.rects.iter().any(|rect| rect.1)
-        {
-            lists.extend(self.ranges.iter().map(|uses| Box::new(uses.iter().cloned()) as _));
-            lists.extend(self.rects.iter().map(|&(rect, write, index)| {
-                Box::new(rect.each_row().map(move |bytes| Use { bytes, write, index })) as _
-            }));
+        for list in &mut self.ranges {
+            list.sort_unstable_by_key(|used| used.bytes.start);
         }
-        // The read, and the write, that reach furthest among those seen so far.
-        let mut furthest = [Use::default(), Use::default()];
-        lists.into_iter().kmerge_by(|a, b| a.bytes.start < b.bytes.start).filter_map(move |next| {
-            let [read, write] = furthest
-                .each_ref()
-                .map(|seen| (next.bytes.start < seen.bytes.end).then(|| seen.clone()));
-            let conflict = match next.write {
-                true => write.or(read).map(|earlier| [earlier, next.clone()]),
-                false => write.map(|earlier| [next.clone(), earlier]),
-            };
-            let same_kind = &mut furthest[usize::from(next.write)];
-            if next.bytes.end > same_kind.bytes.end {
-                *same_kind = next;
-            }
-            conflict
-        })
     }
 
-    /// The same bytes as few footprints, each with whether it is written.
-    pub fn into_footprints(mut self) -> impl Iterator<Item = (Footprint, bool)> {
+    fn sorted_lists(&self) -> impl Iterator<Item = Box<dyn Iterator<Item = Use> + '_>> {
+        let ranges = self.ranges.iter().map(|list| Box::new(list.iter().cloned()) as _);
+        ranges.chain(self.rects.iter().map(|&(rect, direction, index)| {
+            Box::new(rect.each_row().map(move |bytes| Use { bytes, direction, index })) as _
+        }))
+    }
+
+    /// The same bytes as few footprints.
+    pub fn into_footprints(mut self) -> impl Iterator<Item = (Footprint, Direction)> {
         self.sort();
-        let ranges = self.ranges.into_iter().filter(|uses| !uses.is_empty()).map(|uses| {
-            let merged: Arc<[_]> = uses
-                .iter()
-                .map(|one| one.bytes.clone())
+        let ranges = self.ranges.into_iter().filter(|list| !list.is_empty()).map(|list| {
+            let direction = list[0].direction;
+            let merged: Arc<[_]> = list
+                .into_iter()
+                .map(|used| used.bytes)
                 .coalesce(|a, b| {
                     if b.start <= a.end { Ok(a.start..a.end.max(b.end)) } else { Err((a, b)) }
                 })
@@ -85,9 +102,10 @@ impl Uses {
             } else {
                 Footprint::Ranges(merged)
             };
-            (footprint, uses[0].write)
+            (footprint, direction)
         });
-        ranges.chain(self.rects.into_iter().map(|(rect, write, _)| (Footprint::Rows(rect), write)))
+        let rects = self.rects.into_iter();
+        ranges.chain(rects.map(|(rect, direction, _)| (Footprint::Rows(rect), direction)))
     }
 }
 
@@ -96,32 +114,33 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::planner::footprint::tests::{any_footprint, bytes_of};
+    use crate::planner::footprint::tests::{any_direction, any_footprint, bytes_of};
 
     proptest! {
         #![proptest_config(ProptestConfig::with_cases(5000))]
 
         #[test]
         fn each_kind_of_conflict_is_found_exactly_and_no_byte_is_lost(
-            list in prop::collection::vec((any_footprint(), any::<bool>()), 0..5),
+            list in prop::collection::vec((any_footprint(), any_direction()), 0..5),
         ) {
-            let (mut uses, mut counts) = (Uses::default(), [[0; 200]; 2]);
-            for (footprint, write) in &list {
+            let (mut all, mut counts) = ([Uses::default(), Uses::default()], [[0; 200]; 2]);
+            for (index, (footprint, direction)) in list.iter().enumerate() {
+                let uses = &mut all[index % 2];
                 match footprint {
-                    Footprint::Rows(rect) => uses.add_rect(*rect, *write, 0),
-                    other => other.ranges().for_each(|bytes| uses.add_range(bytes, *write, 0)),
+                    Footprint::Rows(rect) => uses.add_rect(*rect, *direction, 0),
+                    other => other.ranges().for_each(|bytes| uses.add_range(bytes, *direction, 0)),
                 }
-                bytes_of(footprint).into_iter().for_each(|at| counts[usize::from(*write)][at] += 1);
+                bytes_of(footprint).into_iter().for_each(|at| counts[direction.index()][at] += 1);
             }
             let [reads, writes] = counts;
-            let found: Vec<_> = uses.conflicts().map(|[first, _]| first.write).collect();
+            let found: Vec<_> = conflicts(&mut all).map(|[first, _]| first.direction.is_write()).collect();
             prop_assert_eq!(found.contains(&true), writes.iter().any(|&count| count > 1));
             if !found.contains(&true) {
                 prop_assert_eq!(found.contains(&false), (0..200).any(|at| reads[at] * writes[at] > 0));
             }
             let mut covered = [[false; 200]; 2];
-            for (footprint, write) in uses.into_footprints() {
-                bytes_of(&footprint).into_iter().for_each(|at| covered[usize::from(write)][at] = true);
+            for (footprint, direction) in all.into_iter().flat_map(Uses::into_footprints) {
+                bytes_of(&footprint).into_iter().for_each(|at| covered[direction.index()][at] = true);
             }
             prop_assert_eq!(covered, counts.map(|all| all.map(|count| count > 0)));
         }

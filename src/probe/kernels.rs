@@ -46,7 +46,7 @@ struct End<'a> {
 
 impl<'a> End<'a> {
     fn new(core: &'a Core, region: &'a Region) -> Result<Self> {
-        let device = region.storage.on_device();
+        let device = region.storage.opencl();
         let plain = device.map(|device| core.alloc(&device.context, LONGEST, MemoryKind::Plain));
         Ok(Self { core, region, plain: plain.transpose()? })
     }
@@ -68,7 +68,7 @@ impl<'a> End<'a> {
 
 /// Both are whole buffers of one context.
 fn copy_by_kernel(src: &Region, dst: &Region, len: usize) -> Result<()> {
-    let [src, dst] = [src, dst].map(|end| end.storage.on_device().expect("it is an OpenCL buffer"));
+    let [src, dst] = [src, dst].map(|end| end.storage.opencl().expect("it is an OpenCL buffer"));
     let kernel = src.context.kernel(include_str!("../../kernels/probe.cl"), "", c"copy_words")?;
     let (queue, words) = (src.context.queue(QueueRole::Compute)?, len / size_of::<u32>());
     let mut commands = Commands::new(&queue);

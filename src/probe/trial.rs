@@ -8,7 +8,6 @@ use crate::core::moves::Move;
 use crate::core::plan::Plan;
 use crate::core::routing::Probes;
 use crate::memory::region::Region;
-use crate::memory::storage::Storage;
 use crate::planner::choice;
 use crate::planner::choice::RouteChoice;
 use crate::planner::cost::Tuning;
@@ -25,7 +24,7 @@ impl<'a> Trial<'a> {
     pub fn between(core: &'a Core, src: Region, dst: Region) -> Self {
         let storages = [&*src.storage, &*dst.storage];
         let ends =
-            core.probed_ends(storages, storages.map(Storage::is_reachable_by_peers), src.len);
+            core.probed_ends(storages, storages.map(|end| end.is_reachable_by_peers()), src.len);
         Self { core, src, dst, ends }
     }
 

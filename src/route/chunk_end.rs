@@ -8,15 +8,17 @@ use cl3::error_codes::{
     CL_BUILD_PROGRAM_FAILURE, CL_COMPILER_NOT_AVAILABLE, CL_INVALID_BUILD_OPTIONS,
 };
 
+use crate::base::direction::Direction;
 use crate::base::error::{Error, Result};
 use crate::driver::opencl::{Kernel, Mem};
 use crate::driver::rect::Rect;
+use crate::memory::kind::opencl::OpenClMemory;
 use crate::memory::region::Region;
-use crate::memory::storage::{OnDevice, Storage};
+use crate::memory::storage::Storage;
 use crate::planner::batch::Layout;
 use crate::planner::rect::{PackMethod, pack_method};
 
-pub(super) const PACK_SOURCE: &str = include_str!("../../kernels/pack.cl");
+const PACK_SOURCE: &str = include_str!("../../kernels/pack.cl");
 
 /// All its storages are in one context, or all on the host.
 #[derive(Clone, Copy)]
@@ -102,14 +104,14 @@ impl<'a> ChunkEnd<'a> {
         storage.is_reachable_by_peers().then_some((storage, offset))
     }
 
-    /// How its OpenCL device would pack it or, if it is `written`, unpack it.
-    pub(super) fn pack_method(self, written: bool) -> PackMethod {
-        let Some(OnDevice { context, mem, .. }) = self.storage().on_device() else {
+    /// How its OpenCL device would pack a source, or unpack a destination.
+    pub(super) fn pack_method(self, direction: Direction) -> PackMethod {
+        let Some(OpenClMemory { context, mem, .. }) = self.storage().opencl() else {
             return PackMethod::Commands;
         };
         let kernel_allowed = || {
             context.builds_kernels.load(Relaxed)
-                && self.storages().all(|storage| mem_of(storage).is_open_to_kernels(written))
+                && self.storages().all(|storage| mem_of(storage).is_open_to_kernels(direction))
         };
         match self {
             _ if mem.image.is_some() => PackMethod::Driver,
@@ -127,18 +129,12 @@ impl<'a> ChunkEnd<'a> {
         }
     }
 
-    /// Whether it and the destination `dst` both need kernels, in different contexts of one GPU.
-    pub fn alternates_with(self, dst: Self) -> Result<bool> {
-        Ok(self.storage().shares_gpu_with(dst.storage())
-            && self.kernel(false)?.and(dst.kernel(true)?).is_some())
-    }
-
     /// The kernel that it needs, if any. Preparing a plan asks first, so that the slow build holds up
     /// no thread that drives other transfers.
-    pub fn kernel(self, written: bool) -> Result<Option<Arc<Kernel>>> {
+    pub fn kernel(self, direction: Direction) -> Result<Option<Arc<Kernel>>> {
         let device =
-            self.storage().on_device().filter(|_| self.pack_method(written) == PackMethod::Kernel);
-        let Some(OnDevice { context, .. }) = device else { return Ok(None) };
+            self.storage().opencl().filter(|_| self.pack_method(direction) == PackMethod::Kernel);
+        let Some(OpenClMemory { context, .. }) = device else { return Ok(None) };
         let name = if matches!(self, Self::Rows(..)) { c"move_rows" } else { c"move_pieces" };
         match context.kernel(PACK_SOURCE, "", name) {
             // Commands can move the same bytes, only more slowly.
@@ -156,5 +152,5 @@ impl<'a> ChunkEnd<'a> {
 }
 
 pub(super) fn mem_of(storage: &Storage) -> &Mem {
-    &storage.on_device().expect("an end lies in one context").mem
+    &storage.opencl().expect("an end lies in one context").mem
 }

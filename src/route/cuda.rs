@@ -6,16 +6,16 @@
 use std::sync::Once;
 
 use super::Chunk;
+use crate::base::direction::Direction;
 use crate::base::error::Result;
 use crate::driver::cache::Cached;
 use crate::driver::cuda;
 use crate::driver::cuda::{Imported, Shared};
-use crate::memory::storage::Place;
 use crate::route::chunk_end::{ChunkEnd, Part};
 use crate::route::packer::Packer;
 use crate::route::task::Task;
 
-struct End<'a> {
+struct PeerEnd<'a> {
     end: ChunkEnd<'a>,
     bounce: Option<Cached<'a, Imported>>,
 }
@@ -23,7 +23,7 @@ struct End<'a> {
 /// Gives false if the chunk has to be staged.
 pub async fn copy(Chunk { task, src, dst, len, choice }: Chunk<'_>) -> Result<bool> {
     let copier = &*src.storage().cuda_context(&task.resources.cuda)?;
-    let open = |end| End::open(task, end, len, copier);
+    let open = |end| PeerEnd::open(task, end, len, copier);
     let (src, dst) = match open(src).and_then(|src| Ok((src, open(dst)?))) {
         Ok(ends) => ends,
         Err(error) if choice.forced => return Err(error),
@@ -41,9 +41,9 @@ pub async fn copy(Chunk { task, src, dst, len, choice }: Chunk<'_>) -> Result<bo
         task.complete(copier.push(src.range(len), dst.range(len))?).await
     };
     let all_steps = async {
-        src.copy_bounce(task, false, len).await?;
+        src.copy_bounce(task, Direction::Read, len).await?;
         peer_copy.await?;
-        dst.copy_bounce(task, true, len).await
+        dst.copy_bounce(task, Direction::Write, len).await
     };
     let outcome = all_steps.await;
     if outcome.is_err() {
@@ -52,10 +52,10 @@ pub async fn copy(Chunk { task, src, dst, len, choice }: Chunk<'_>) -> Result<bo
     outcome.map(|()| true)
 }
 
-impl<'a> End<'a> {
+impl<'a> PeerEnd<'a> {
     /// Gives `copier` access to the end, or to a bounce buffer for it.
     fn open(task: &Task, end: ChunkEnd<'a>, len: usize, copier: &cuda::Context) -> Result<Self> {
-        let Some(device) = end.storage().on_device() else { return Ok(Self { end, bounce: None }) };
+        let Some(device) = end.storage().opencl() else { return Ok(Self { end, bounce: None }) };
         if let (Some(shared), Some(_)) = (device.shared(), end.reachable_by_peers()) {
             return shared.grant(copier.gpu).map(|()| Self { end, bounce: None });
         }
@@ -67,21 +67,20 @@ impl<'a> End<'a> {
     }
 
     /// Fills the source's bounce buffer, or empties the destination's.
-    async fn copy_bounce(&self, task: &Task, written: bool, len: usize) -> Result<()> {
+    async fn copy_bounce(&self, task: &Task, direction: Direction, len: usize) -> Result<()> {
         let Some(bounce) = &self.bounce else { return Ok(()) };
-        Packer::open(task, self.end, written, len)?.copy_packed(&bounce.mem, None).await
+        Packer::open(task, self.end, direction, len)?.copy_packed(&bounce.mem, None).await
     }
 
     /// The chunk's memory, as CUDA addresses it.
     fn range(&self, len: usize) -> cuda::Range<'_> {
         let Part { storage, offset, .. } = self.end.part(0, len);
-        match (&storage.place, &self.bounce) {
-            (_, Some(bounce)) => bounce.shared.part(0, len),
-            (Place::Cuda(memory), None) => memory.part(offset, len),
-            (Place::Device(device), None) => {
-                device.shared().expect("or it has a bounce buffer").part(storage.base + offset, len)
-            }
-            (Place::Host(_), None) => unreachable!("CUDA copies are planned between GPUs"),
+        if let Some(bounce) = &self.bounce {
+            return bounce.shared.part(0, len);
+        }
+        match storage.opencl().and_then(|buffer| buffer.shared()) {
+            Some(shared) => shared.part(storage.base + offset, len),
+            None => storage.cuda().expect("any other end has a bounce buffer").part(offset, len),
         }
     }
 }

@@ -3,6 +3,7 @@
 use super::Chunk;
 use super::chunk_end::mem_of;
 use super::pipeline::pipeline;
+use crate::base::direction::Direction;
 use crate::base::error::Result;
 use crate::driver::opencl::{Commands, QueueRole};
 use crate::memory::lock::{BufferLock, LockMode};
@@ -23,8 +24,10 @@ pub async fn copy(Chunk { task, src, dst, len, .. }: Chunk<'_>) -> Result<()> {
         .await;
     }
     Box::pin(async {
-        let (from, to) =
-            (Packer::open(task, src, false, len)?, Packer::open(task, dst, true, len)?);
+        let (from, to) = (
+            Packer::open(task, src, Direction::Read, len)?,
+            Packer::open(task, dst, Direction::Write, len)?,
+        );
         let packed = from.context.scratch(len)?;
         from.copy_packed(&packed, None).await?;
         to.copy_packed(&packed, None).await
@@ -35,7 +38,10 @@ pub async fn copy(Chunk { task, src, dst, len, .. }: Chunk<'_>) -> Result<()> {
 /// Gives false if the driver refused, and the chunk has to be staged. An end that the peer cannot
 /// reach where it lies goes through scratch memory on its own device.
 pub async fn copy_from_amd_peer(Chunk { task, src, dst, len, choice }: Chunk<'_>) -> Result<bool> {
-    let (from, to) = (Packer::open(task, src, false, len)?, Packer::open(task, dst, true, len)?);
+    let (from, to) = (
+        Packer::open(task, src, Direction::Read, len)?,
+        Packer::open(task, dst, Direction::Write, len)?,
+    );
     let (src, dst) = (src.reachable_by_peers(), dst.reachable_by_peers());
     let packed = src.is_none().then(|| from.context.scratch(len)).transpose()?;
     let arrived = dst.is_none().then(|| to.context.scratch(len)).transpose()?;
@@ -83,8 +89,8 @@ async fn write(
     dst: &Storage,
     enqueue: impl FnOnce(&mut Commands<'_>) -> Result<()>,
 ) -> Result<()> {
-    let queue =
-        task.queue_for(dst.on_device().expect("only an OpenCL buffer has commands"), true)?;
+    let queue = task
+        .queue_for(dst.opencl().expect("only an OpenCL buffer has commands"), Direction::Write)?;
     let locks = [
         src.and_then(|src| src.lock_request(LockMode::Read)),
         dst.lock_request(LockMode::Write(queue.id)),

@@ -21,7 +21,8 @@ pub mod local;
 mod one_hop;
 mod packer;
 pub mod pipeline;
-mod port;
+pub mod port;
+pub mod slot_copy;
 pub mod staged;
 pub mod task;
 pub mod threads;
@@ -42,7 +43,7 @@ impl Chunk<'_> {
         match self.choice.route {
             _ if self.choice.uses_pool => staged::copy(self, reads).await,
             Route::Mapped | Route::Direct => one_hop::copy(self).await,
-            Route::Local if self.src.storage().on_device().is_some() => local::copy(self).await,
+            Route::Local if self.src.storage().opencl().is_some() => local::copy(self).await,
             _ => Box::pin(self.by_peer_or_staged(reads)).await,
         }
     }

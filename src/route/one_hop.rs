@@ -1,13 +1,15 @@
 //! A copy that needs no slot, because at least one end is host memory or is mapped to become so.
 
 use super::Chunk;
+use crate::base::direction::Direction;
 use crate::base::error::Result;
 use crate::memory::lock::BufferLock;
-use crate::route::port::Port;
+use crate::route::port::{HostCopy, Port};
 
 pub async fn copy(Chunk { task, src, dst, len, choice }: Chunk<'_>) -> Result<()> {
-    let (src, dst) =
-        (Port::open(task, src, false, choice.map[0])?, Port::open(task, dst, true, choice.map[1])?);
+    let open =
+        |end, direction| Port::open(task, end, direction, HostCopy::chosen(choice, direction));
+    let (src, dst) = (open(src, Direction::Read)?, open(dst, Direction::Write)?);
     let _lock = task.acquire(BufferLock::request([src.lock_request(), dst.lock_request()])).await?;
     let from = src.map(len).await?;
     let write = async {

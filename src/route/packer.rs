@@ -5,7 +5,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use cl3::error_codes::CL_INVALID_VALUE;
 
-use super::chunk_end::{PACK_SOURCE, mem_of};
+use super::chunk_end::mem_of;
+use crate::base::direction::Direction;
 use crate::base::error::{Error, Result};
 use crate::driver::cache::Cached;
 use crate::driver::info::DeviceKind;
@@ -22,22 +23,26 @@ pub struct Packer<'a> {
     task: &'a Task,
     end: ChunkEnd<'a>,
     pub context: &'a Context,
-    pub queue: Arc<Queue>,
-    /// Whether this is the destination.
-    written: bool,
+    queue: Arc<Queue>,
+    direction: Direction,
     /// The chunk's packed length.
     len: usize,
 }
 
 impl<'a> Packer<'a> {
-    pub fn open(task: &'a Task, end: ChunkEnd<'a>, written: bool, len: usize) -> Result<Self> {
-        let device = end.storage().on_device().expect("only an OpenCL device packs");
+    pub fn open(
+        task: &'a Task,
+        end: ChunkEnd<'a>,
+        direction: Direction,
+        len: usize,
+    ) -> Result<Self> {
+        let device = end.storage().opencl().expect("only an OpenCL device packs");
         Ok(Self {
             task,
             end,
             context: &device.context,
-            queue: task.queue_for(device, written)?,
-            written,
+            queue: task.queue_for(device, direction)?,
+            direction,
             len,
         })
     }
@@ -47,13 +52,11 @@ impl<'a> Packer<'a> {
         &'c self,
         enqueue: impl FnOnce(&mut Commands<'c>) -> Result<()>,
     ) -> Result<()> {
-        let mode = if self.written { LockMode::Write(self.queue.id) } else { LockMode::Read };
+        let mode =
+            if self.direction.is_write() { LockMode::Write(self.queue.id) } else { LockMode::Read };
         let locks =
             BufferLock::request(self.end.storages().map(|storage| storage.lock_request(mode)));
-        let _guards = (
-            self.task.acquire(locks).await?,
-            self.written.then(|| self.task.writing()).transpose()?,
-        );
+        let _guards = (self.task.acquire(locks).await?, self.task.writing_if(self.direction)?);
         self.task.run(&self.queue, enqueue).await
     }
 
@@ -71,21 +74,21 @@ impl<'a> Packer<'a> {
 
     /// Moves the chunk between the end and a slot. Commands do so directly where they can.
     pub async fn copy_slot(&self, slot: Span<'_>) -> Result<()> {
-        let method = self.end.pack_method(self.written);
+        let method = self.end.pack_method(self.direction);
         if method != PackMethod::Kernel
-            && self.end.storages().all(|storage| mem_of(storage).is_open_to_host(self.written))
+            && self.end.storages().all(|storage| mem_of(storage).is_open_to_host(self.direction))
         {
             let outcome = self
                 .run(|commands| match self.end {
                     ChunkEnd::Rows(storage, rect) if method == PackMethod::Driver => {
-                        commands.copy_rect_host(mem_of(storage), rect, slot, self.written)
+                        commands.copy_rect_host(mem_of(storage), rect, slot, self.direction)
                     }
                     _ => self.parts().try_for_each(|Part { storage, offset, packed }| {
                         commands.copy_host(
                             mem_of(storage),
                             offset,
                             slot.part(packed.start, packed.len()),
-                            self.written,
+                            self.direction,
                         )
                     }),
                 })
@@ -109,9 +112,9 @@ impl<'a> Packer<'a> {
     }
 
     /// This is waited for, since a kernel that ran after a failed upload would write anywhere.
-    pub async fn upload_table(&self) -> Result<Option<Cached<'a, Mem>>> {
+    async fn upload_table(&self) -> Result<Option<Cached<'a, Mem>>> {
         let (ChunkEnd::Pieces(_, layout), PackMethod::Kernel) =
-            (self.end, self.end.pack_method(self.written))
+            (self.end, self.end.pack_method(self.direction))
         else {
             return Ok(None);
         };
@@ -121,38 +124,35 @@ impl<'a> Packer<'a> {
         Ok(Some(table))
     }
 
-    /// Runs an empty kernel, which makes a GPU switch to this context.
-    pub async fn switch_context(&self) -> Result<()> {
-        let kernel = self.context.kernel(PACK_SOURCE, "", c"wake")?;
-        self.task.run(&self.queue, |commands| commands.launch(&kernel, [], 1)).await
-    }
-
-    pub async fn copy_with_table(
+    async fn copy_with_table(
         &self,
         table: Option<&Mem>,
         packed: &Mem,
         slot: Option<Span<'_>>,
     ) -> Result<()> {
-        let kernel = self.end.kernel(self.written)?;
+        let kernel = self.end.kernel(self.direction)?;
         self.run(|commands| {
-            slot.filter(|_| self.written)
-                .map_or(Ok(()), |slot| commands.copy_host(packed, 0, slot, true))?;
+            if let (Some(slot), Direction::Write) = (slot, self.direction) {
+                commands.copy_host(packed, 0, slot, Direction::Write)?;
+            }
             match (&kernel, self.end) {
                 (Some(kernel), _) => self.launch(commands, kernel, packed, table),
                 (None, ChunkEnd::Rows(storage, rect))
-                    if self.end.pack_method(self.written) == PackMethod::Driver =>
+                    if self.end.pack_method(self.direction) == PackMethod::Driver =>
                 {
-                    commands.pack_rect(mem_of(storage), rect, packed, self.written)
+                    commands.pack_rect(mem_of(storage), rect, packed, self.direction)
                 }
                 (None, _) => self.parts().try_for_each(|part| {
-                    let mut ends =
-                        [(mem_of(part.storage), part.offset), (packed, part.packed.start)];
-                    ends.rotate_left(self.written.into());
-                    commands.copy(ends[0], ends[1], part.packed.len())
+                    let in_end = (mem_of(part.storage), part.offset);
+                    let [src, dst] =
+                        self.direction.source_first(in_end, (packed, part.packed.start));
+                    commands.copy(src, dst, part.packed.len())
                 }),
             }?;
-            slot.filter(|_| !self.written)
-                .map_or(Ok(()), |slot| commands.copy_host(packed, 0, slot, false))
+            if let (Some(slot), Direction::Read) = (slot, self.direction) {
+                commands.copy_host(packed, 0, slot, Direction::Read)?;
+            }
+            Ok(())
         })
         .await
     }
@@ -172,12 +172,12 @@ impl<'a> Packer<'a> {
             }
         };
         let common = |count| {
-            [Arg::Mem(packed), Arg::U32(self.written.into()), Arg::U32(lanes), Arg::U32(count)]
+            [Arg::Mem(packed), Arg::U32(self.direction.index()), Arg::U32(lanes), Arg::U32(count)]
         };
         match (self.end, table) {
             (ChunkEnd::Rows(storage, rect), _) => {
                 let Rect { offset, size: [width, height, _], row_pitch, slice_pitch } = rect;
-                let own = [
+                let shape = [
                     Arg::Mem(mem_of(storage)),
                     Arg::U64(offset),
                     Arg::U32(width),
@@ -187,7 +187,7 @@ impl<'a> Packer<'a> {
                     Arg::U32(MAX_ENTRY_LEN),
                 ];
                 let count = rect.rows() * width.div_ceil(MAX_ENTRY_LEN);
-                commands.launch(kernel, common(count).into_iter().chain(own), count * lanes)
+                commands.launch(kernel, common(count).into_iter().chain(shape), count * lanes)
             }
             (ChunkEnd::Pieces(all, layout), Some(table)) => {
                 layout.launches.iter().try_for_each(|launch| {

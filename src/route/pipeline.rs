@@ -1,7 +1,7 @@
 //! Keeps several chunks of a transfer in flight.
 
 use std::future::poll_fn;
-use std::pin::{Pin, pin};
+use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use smallvec::SmallVec;
@@ -67,29 +67,4 @@ fn advance(
         }
     }
     false
-}
-
-/// Runs both to their ends, side by side.
-pub async fn join<A: Future, B: Future>(a: A, b: B) -> (A::Output, B::Output) {
-    let (mut a, mut b, mut ended) = (pin!(a), pin!(b), (None, None));
-    poll_fn(|context| {
-        if ended.0.is_none()
-            && let Poll::Ready(output) = a.as_mut().poll(context)
-        {
-            ended.0 = Some(output);
-        }
-        if ended.1.is_none()
-            && let Poll::Ready(output) = b.as_mut().poll(context)
-        {
-            ended.1 = Some(output);
-        }
-        match std::mem::take(&mut ended) {
-            (Some(a), Some(b)) => Poll::Ready((a, b)),
-            so_far => {
-                ended = so_far;
-                Poll::Pending
-            }
-        }
-    })
-    .await
 }

@@ -2,12 +2,15 @@
 
 use std::sync::Arc;
 
+use crate::base::direction::Direction;
 use crate::base::error::Result;
 use crate::driver::opencl::{Mapped, Queue};
 use crate::driver::span::Span;
 use crate::memory::allocation::Allocation;
+use crate::memory::kind::opencl::OpenClMemory;
 use crate::memory::lock::{BufferLock, LockMode};
-use crate::memory::storage::{OnDevice, Place, Storage};
+use crate::memory::storage::Storage;
+use crate::planner::choice::RouteChoice;
 use crate::route::chunk_end::ChunkEnd;
 use crate::route::task::{CountGuard, Task};
 
@@ -17,10 +20,27 @@ pub struct Port<'a> {
     offset: usize,
     /// Set for an OpenCL buffer.
     queue: Option<Arc<Queue>>,
-    /// Whether this is the destination.
-    written: bool,
-    /// Whether an OpenCL buffer is reached by mapping it, and not by read and write commands.
-    mapped: bool,
+    direction: Direction,
+    method: HostCopy,
+}
+
+/// How the host takes part in a copy. By default it leaves an OpenCL buffer to the driver.
+#[derive(Clone, Copy, Default)]
+pub struct HostCopy {
+    /// An OpenCL buffer is reached by mapping it, and not by read and write commands.
+    pub maps: bool,
+    /// The host writes the end past its cache.
+    pub streams: bool,
+}
+
+impl HostCopy {
+    pub fn chosen(choice: &RouteChoice, direction: Direction) -> Self {
+        // A device soon reads a slot, so a slot is never written past the cache.
+        Self {
+            maps: choice.map[direction.index()],
+            streams: choice.streaming && direction.is_write(),
+        }
+    }
 }
 
 /// The bytes of an end, while the host can address them.
@@ -39,60 +59,69 @@ impl HostAccess<'_> {
 }
 
 impl<'a> Port<'a> {
-    pub fn open(task: &'a Task, end: ChunkEnd<'a>, written: bool, mapped: bool) -> Result<Self> {
+    pub fn open(
+        task: &'a Task,
+        end: ChunkEnd<'a>,
+        direction: Direction,
+        method: HostCopy,
+    ) -> Result<Self> {
         let ChunkEnd::Contiguous(storage, offset) = end else {
             unreachable!("other ends are packed")
         };
-        let queue =
-            storage.on_device().map(|device| task.queue_for(device, written)).transpose()?;
-        Ok(Self { task, storage, offset, queue, written, mapped })
+        let queue = storage.opencl().map(|device| task.queue_for(device, direction)).transpose()?;
+        Ok(Self { task, storage, offset, queue, direction, method })
     }
 
-    fn opencl(&self) -> Option<(&OnDevice, &Queue)> {
-        self.storage.on_device().zip(self.queue.as_deref())
+    fn opencl(&self) -> Option<(&OpenClMemory, &Queue)> {
+        self.storage.opencl().zip(self.queue.as_deref())
     }
 
     /// The lock that using this end takes.
     pub fn lock_request(&self) -> Option<(&'a Allocation, LockMode)> {
         self.storage.lock_request(match &self.queue {
-            _ if self.mapped => LockMode::Exclusive,
-            Some(queue) if self.written => LockMode::Write(queue.id),
+            _ if self.method.maps => LockMode::Exclusive,
+            Some(queue) if self.direction.is_write() => LockMode::Write(queue.id),
             _ => LockMode::Read,
         })
     }
 
     /// Moves the bytes into a slot or, at the destination, out of one.
-    pub async fn copy_slot(&self, slot: Span<'_>, streaming: bool) -> Result<()> {
+    pub async fn copy_slot(&self, slot: Span<'_>) -> Result<()> {
         let _lock = self.task.acquire(BufferLock::request([self.lock_request()])).await?;
-        let _writing = self.written.then(|| self.task.writing()).transpose()?;
-        let Some(own) = self.map(slot.len()).await? else { return self.copy_by_driver(slot).await };
-        let (from, to) = if self.written { (slot, own.span()) } else { (own.span(), slot) };
-        // A device soon reads a slot, so that is never written past the cache.
-        self.task.copy_on_host(from, to, streaming && self.written).await;
-        self.unmap(Some(own)).await
+        let _writing = self.task.writing_if(self.direction)?;
+        let Some(access) = self.map(slot.len()).await? else {
+            return self.copy_by_driver(slot).await;
+        };
+        let [from, to] = self.direction.source_first(access.span(), slot);
+        self.task.copy_on_host(from, to, self.method.streams).await;
+        self.unmap(Some(access)).await
     }
 
     /// Has the driver move the bytes to or from `host`. The caller holds the lock.
     pub async fn copy_by_driver(&self, host: Span<'_>) -> Result<()> {
-        if let Place::Cuda(memory) = &self.storage.place {
-            return self.task.complete(memory.copy_host(self.offset, host, self.written)?).await;
+        let Some((buffer, queue)) = self.opencl() else {
+            let copying = self.storage.copy_host(self.offset, host, self.direction)?;
+            return self.task.complete(copying).await;
+        };
+        let (mem, offset, direction) = (&buffer.mem, self.offset, self.direction);
+        if mem.is_open_to_host(direction) {
+            return self
+                .task
+                .run(queue, |commands| commands.copy_host(mem, offset, host, direction))
+                .await;
         }
-        let (device, queue) =
-            self.opencl().expect("an end that the host can address needs no driver");
-        let (own, len) = ((&device.mem, self.offset), host.len());
         // A buffer that is closed to the host is still open to the device's own copy.
-        let bounce = (!device.mem.is_open_to_host(self.written))
-            .then(|| device.context.scratch(len))
-            .transpose()?;
+        let bounce = &*buffer.context.scratch(host.len())?;
         self.task
-            .run(queue, |commands| match (bounce.as_deref(), self.written) {
-                (None, to_device) => commands.copy_host(own.0, own.1, host, to_device),
-                (Some(via), true) => commands
-                    .copy_host(via, 0, host, true)
-                    .and_then(|()| commands.copy((via, 0), own, len)),
-                (Some(via), false) => commands
-                    .copy(own, (via, 0), len)
-                    .and_then(|()| commands.copy_host(via, 0, host, false)),
+            .run(queue, |commands| match direction {
+                Direction::Read => {
+                    commands.copy((mem, offset), (bounce, 0), host.len())?;
+                    commands.copy_host(bounce, 0, host, direction)
+                }
+                Direction::Write => {
+                    commands.copy_host(bounce, 0, host, direction)?;
+                    commands.copy((bounce, 0), (mem, offset), host.len())
+                }
             })
             .await
     }
@@ -100,22 +129,24 @@ impl<'a> Port<'a> {
     /// Lets the host address `len` bytes, unless only the driver can. The caller holds the lock, and
     /// hands the result to [`Self::unmap`] on every path.
     pub async fn map(&self, len: usize) -> Result<Option<HostAccess<'a>>> {
-        if let Place::Host(host) = &self.storage.place {
-            let _borrowed = host.borrowed.then(|| self.task.borrowing()).transpose()?;
+        if let Some(host) = self.storage.host() {
+            let _borrowed = host.is_borrowed.then(|| self.task.borrowing()).transpose()?;
             return Ok(Some(HostAccess::Host {
                 span: host.block.span().part(self.offset, len),
                 _borrowed,
             }));
         }
-        let Some((device, queue)) = self.opencl().filter(|_| self.mapped) else { return Ok(None) };
+        let Some((device, queue)) = self.opencl().filter(|_| self.method.maps) else {
+            return Ok(None);
+        };
         let mut access = None;
         let mapping = self.task.run(queue, |commands| {
             access = Some(HostAccess::Mapped(commands.map(
                 &device.mem,
                 self.offset,
                 len,
-                !self.written,
-                self.written,
+                !self.direction.is_write(),
+                self.direction.is_write(),
             )?));
             Ok(())
         });

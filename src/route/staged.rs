@@ -6,16 +6,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use smallvec::SmallVec;
 
 use super::Chunk;
-use super::pipeline::{join, pipeline};
-use super::threads::PART;
+use super::pipeline::pipeline;
+use crate::base::direction::Direction;
 use crate::base::error::Result;
-use crate::driver::opencl::QueueRole;
 use crate::driver::span::Span;
-use crate::memory::storage::{Place, Storage};
-use crate::planner::chunks::Chunking;
-use crate::route::chunk_end::{ChunkEnd, Part};
-use crate::route::packer::Packer;
-use crate::route::port::Port;
+use crate::route::chunk_end::ChunkEnd;
+use crate::route::port::HostCopy;
+use crate::route::slot_copy::copy_slot;
 use crate::route::task::{CountGuard, Task};
 
 /// Bounds the reads that one pair of devices has under way. Two keep the link busy. More push slots
@@ -44,29 +41,28 @@ impl ReadLimit {
 pub async fn copy(chunk: Chunk<'_>, reads: &ReadLimit) -> Result<()> {
     let Chunk { task, src, dst, len, choice } = chunk;
     let by_drivers =
-        choice.map == [false; 2] && [src, dst].iter().all(|end| end.storage().info().is_some());
+        choice.map == [false; 2] && [src, dst].iter().all(|end| !end.storage().is_host());
     let reading = if by_drivers { Some(reads.acquire(task).await?) } else { None };
     // Pinned memory that holds a packed chunk as it is needs no slot in between.
-    for (host, other, written) in [(src, dst, true), (dst, src, false)] {
-        if let ChunkEnd::Contiguous(storage @ Storage { place: Place::Host(own), .. }, offset) =
-            host
-            && !own.borrowed
+    for (host_direction, [host_end, other]) in
+        [(Direction::Read, [src, dst]), (Direction::Write, [dst, src])]
+    {
+        if let ChunkEnd::Contiguous(storage, offset) = host_end
+            && let Some(host) = storage.host()
+            && !host.is_borrowed
             && storage.is_pinned_for(other.storage())
         {
-            let _writing = (!written).then(|| task.writing()).transpose()?;
-            return copy_slot(chunk, own.block.span().part(offset, len), written).await;
+            let _writing = task.writing_if(host_direction)?;
+            let span = host.block.span().part(offset, len);
+            return copy_end(chunk, span, host_direction.opposite()).await;
         }
     }
     let targets: SmallVec<[_; 2]> =
         [src, dst].iter().filter_map(|end| end.storage().pin_target()).collect();
     let slot = task.slot(len, &targets).await?;
-    if src.alternates_with(dst)? {
-        drop(reading);
-        return Box::pin(across_contexts(chunk, slot.span())).await;
-    }
-    copy_slot(chunk, slot.span(), false).await?;
+    copy_end(chunk, slot.span(), Direction::Read).await?;
     drop(reading);
-    copy_slot(chunk, slot.span(), true).await
+    copy_end(chunk, slot.span(), Direction::Write).await
 }
 
 /// Stages a chunk that may be longer than a slot, cut as its choice says.
@@ -89,84 +85,17 @@ pub async fn fan_out(task: &Task, chunks: &[Chunk<'_>]) -> Result<()> {
     let ends = chunks.iter().map(|chunk| chunk.dst).chain([chunks[0].src]);
     let targets: Vec<_> = ends.filter_map(|end| end.storage().pin_target()).collect();
     let slot = &task.slot(chunks[0].len, &targets).await?;
-    copy_slot(chunks[0], slot.span(), false).await?;
+    copy_end(chunks[0], slot.span(), Direction::Read).await?;
     pipeline(
         task,
         chunks.len(),
-        (0..chunks.len()).map(|index| copy_slot(chunks[index], slot.span(), true)),
+        (0..chunks.len()).map(|index| copy_end(chunks[index], slot.span(), Direction::Write)),
     )
     .await
 }
 
-/// Fills the slot from the source or, if `written`, empties it into the destination.
-async fn copy_slot(chunk: Chunk<'_>, slot: Span<'_>, written: bool) -> Result<()> {
-    let Chunk { task, choice, .. } = chunk;
-    let end = if written { chunk.dst } else { chunk.src };
-    match (end, &end.storage().place) {
-        (ChunkEnd::Contiguous(..), _) | (_, Place::Cuda(_)) => {
-            // The library has no CUDA kernels, so each row or piece of a pointer takes a command.
-            for index in 0..end.count() {
-                let Part { storage, offset, packed } = end.part(index, slot.len());
-                let port = Port::open(
-                    task,
-                    ChunkEnd::Contiguous(storage, offset),
-                    written,
-                    choice.map[usize::from(written)],
-                )?;
-                port.copy_slot(slot.part(packed.start, packed.len()), choice.streaming).await?;
-            }
-            Ok(())
-        }
-        (_, Place::Device(_)) => {
-            Box::pin(Packer::open(task, end, written, slot.len())?.copy_slot(slot)).await
-        }
-        (_, Place::Host(_)) => pack_on_host(task, end, slot, written).await,
-    }
-}
-
-async fn pack_on_host(task: &Task, end: ChunkEnd<'_>, slot: Span<'_>, written: bool) -> Result<()> {
-    /// Moving to a new address costs about as much as copying this many bytes.
-    const SEEK: usize = 64;
-
-    let _guards = (written.then(|| task.writing()).transpose()?, task.borrowing()?);
-    let count = end.count();
-    let per_thread = count.div_ceil((slot.len() + SEEK * count).div_ceil(PART));
-    let copy_some = |share: usize| {
-        for index in share * per_thread..count.min((share + 1) * per_thread) {
-            let Part { storage, offset, packed } = end.part(index, slot.len());
-            let Place::Host(host) = &storage.place else {
-                unreachable!("an end is all on the host")
-            };
-            let (own, packed) = (
-                host.block.span().part(offset, packed.len()),
-                slot.part(packed.start, packed.len()),
-            );
-            if written { own.copy_from(packed) } else { packed.copy_from(own) }
-        }
-    };
-    task.run_on_host(count.div_ceil(per_thread), &copy_some).await;
-    Ok(())
-}
-
-/// For kernels in two contexts of one GPU. A switch of context takes as long as moving 4 MiB, so
-/// there is only one, and it happens while the bytes are on the link.
-async fn across_contexts(
-    Chunk { task, src, dst, len, .. }: Chunk<'_>,
-    slot: Span<'_>,
-) -> Result<()> {
-    let (from, to) = (Packer::open(task, src, false, len)?, Packer::open(task, dst, true, len)?);
-    let (packed, arrived) = (&*from.context.scratch(len)?, &*to.context.scratch(len)?);
-    // The writes get a queue of their own, so that they do not wait behind the switch.
-    let (reads, writes) = (&*from.queue, &*to.context.queue(QueueRole::Write)?);
-    from.copy_packed(packed, None).await?;
-    let chunking = Chunking::STAGED.overlapped(len, len);
-    let parts = chunking.cut(len).map(|part| async move {
-        let host = slot.part(part.start, part.len());
-        task.run(reads, |commands| commands.copy_host(packed, part.start, host, false)).await?;
-        task.run(writes, |commands| commands.copy_host(arrived, part.start, host, true)).await
-    });
-    let (moved, (switched, table)) =
-        join(pipeline(task, chunking.depth, parts), join(to.switch_context(), to.upload_table()))
-            .await;
-    to.copy_with_table(moved.and(switched).and(table)?.as_deref(), arrived, None).await
+/// Fills the slot from the chunk's source, or empties it into the chunk's destination.
+async fn copy_end(chunk: Chunk<'_>, slot: Span<'_>, direction: Direction) -> Result<()> {
+    let end = [chunk.src, chunk.dst][direction.index()];
+    copy_slot(chunk.task, end, slot, direction, HostCopy::chosen(chunk.choice, direction)).await
 }

@@ -9,16 +9,17 @@ use std::time::Instant;
 
 use smallvec::SmallVec;
 
+use crate::base::direction::Direction;
 use crate::base::error::{Error, Result};
 use crate::base::sync::{lock, unique_id};
 use crate::driver::info::DeviceInfo;
 use crate::driver::opencl::{Commands, Context, Queue, QueueRole};
 use crate::driver::span::Span;
 use crate::driver::{Pending, Step, cuda};
+use crate::memory::kind::opencl::OpenClMemory;
 use crate::memory::lock::BufferLock;
 use crate::memory::pool::pinner::PinTarget;
 use crate::memory::pool::{Account, Pool, Slot};
-use crate::memory::storage::OnDevice;
 use crate::planner::route::Route;
 use crate::route::threads::{PART, Threads};
 use crate::trace::Trace;
@@ -144,6 +145,11 @@ impl Task {
         self.count(&self.writing).inspect(|_| self.wrote.store(true, Relaxed))
     }
 
+    /// As `writing`, for work that may be a read or a write.
+    pub fn writing_if(&self, direction: Direction) -> Result<Option<CountGuard<'_>>> {
+        direction.is_write().then(|| self.writing()).transpose()
+    }
+
     /// The result must be held while anything may use a caller's memory. The job cannot time out then.
     pub fn borrowing(&self) -> Result<CountGuard<'_>> {
         self.count(&self.borrowing)
@@ -169,9 +175,9 @@ impl Task {
         lock(&self.awaited_device).take().filter(|_| self.borrowing.load(Relaxed) == 0)
     }
 
-    /// The queue for commands that read a buffer or, if it is `written`, that write it.
-    pub fn queue_for(&self, device: &OnDevice, written: bool) -> Result<Arc<Queue>> {
-        let role = if written { QueueRole::Write } else { QueueRole::Read };
+    /// The queue for commands that read a buffer, or for those that write it.
+    pub fn queue_for(&self, device: &OpenClMemory, direction: Direction) -> Result<Arc<Queue>> {
+        let role = if direction.is_write() { QueueRole::Write } else { QueueRole::Read };
         device.required_queue().cloned().map_or_else(|| self.queue_in(&device.context, role), Ok)
     }
 

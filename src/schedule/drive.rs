@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 
 use super::Scheduler;
 use super::job::{Body, Job, JobClass, Work};
+use crate::base::direction::Direction;
 use crate::base::error::{Error, Result};
 use crate::base::sync::{catch_panic, lock};
 use crate::base::timeout::Timeout;
@@ -107,9 +108,13 @@ impl Scheduler {
         job.task.stop();
         self.resources.pool.set_aside(&job.task.account);
         let (accesses, was_writing) = (job.spec.accesses.clone(), job.task.is_writing());
-        accesses
-            .iter()
-            .for_each(|access| access.allocation.set_stuck(true, access.write && was_writing));
+        accesses.iter().for_each(|access| {
+            access.allocation.add_stuck(if was_writing {
+                access.direction
+            } else {
+                Direction::Read
+            })
+        });
         lock(&self.stuck).extend(work.map(|work| Stuck {
             work,
             task: job.task.clone(),
@@ -127,10 +132,9 @@ impl Scheduler {
             if ended {
                 task.release_queues();
             }
-            accesses
-                .iter()
-                .filter(|_| ended)
-                .for_each(|a| a.allocation.set_stuck(false, a.write && *was_writing));
+            accesses.iter().filter(|_| ended).for_each(|a| {
+                a.allocation.remove_stuck(if *was_writing { a.direction } else { Direction::Read })
+            });
             !ended
         });
         let mut all = lock(&self.stuck);

@@ -16,12 +16,13 @@ thread_local! {
 
 /// Refuses work that would wait for a hold of the very thread that submits it.
 pub(super) fn refuse_self_conflict(accesses: &[Access]) -> Result<()> {
-    let clash = |held: &Access| accesses.iter().any(|access| access.may_conflict_with(held));
+    let clash = |held: &Access| accesses.iter().any(|access| access.conflicts_with(held));
     let found = HELD.try_with(|held| held.borrow().iter().find(|held| clash(held)).cloned());
     match found.ok().flatten() {
-        Some(held) => {
-            Err(Error::InUse { bytes: held.bytes.bounds(), holder: "this thread's own closure" })
-        }
+        Some(held) => Err(Error::InUse {
+            bytes: held.allocation.offsets_of(&held.bytes.bounds()),
+            holder: "this thread's own closure",
+        }),
         None => Ok(()),
     }
 }
@@ -45,7 +46,7 @@ impl Scheduler {
         let outcome = Err(Error::Panic("in a closure that held host memory".into()));
         let mut hold = Hold { scheduler: self, job, outcome };
         // A copy that timed out may still read these bytes, which `&mut` cannot allow.
-        let shared = access.write && access.allocation.is_stuck();
+        let shared = access.direction.is_write() && access.allocation.is_stuck();
         let allowed =
             if shared { Err(Error::Stalled { what: "a buffer" }) } else { access.check() };
         let result = allowed.map(|()| inside());

@@ -14,17 +14,18 @@ impl Scheduler {
         lock(&self.run_queue).is_clear(access)
     }
 
-    /// Runs `copy`, which must not panic. `None` means that the allocation is in use or poisoned, or
+    /// Runs `copy`, which must not panic. `None` means that the bytes are in use or poisoned, or
     /// that a timeline is being written. The caller then submits a job instead.
     pub fn inline(
         &self,
-        access: Access,
+        accesses: [Access; 2],
         copy: impl FnOnce() -> Result<()>,
     ) -> Option<Result<Report>> {
+        crate::memory::reservation::refuse_reserved(&accesses).ok()?;
         let began = self.resources.trace.is_none().then(Instant::now)?;
-        let id = lock(&self.run_queue).add_inline(&access)?;
-        let (outcome, bytes) = (copy(), access.bytes.bounds().len());
-        if lock(&self.run_queue).retire_inline(id, access, &outcome) {
+        let id = lock(&self.run_queue).add_inline(&accesses)?;
+        let (outcome, bytes) = (copy(), accesses[0].bytes.bounds().len());
+        if lock(&self.run_queue).retire_inline(id, &accesses, &outcome) {
             self.wake(true);
         }
         let (elapsed, queued) = (began.elapsed(), Duration::ZERO);

@@ -6,9 +6,11 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::job::{Job, JobClass, JobSpec, Work};
+use crate::base::direction::Direction;
 use crate::base::error::{Error, Result};
 use crate::memory::access::Access;
-use crate::planner::order::{JobId, Order};
+use crate::planner::footprint::Footprint;
+use crate::planner::order::{JobId, Order, Usage};
 use crate::route::task::Task;
 
 /// What an engine has done, from [`Engine::counters`](crate::Engine::counters).
@@ -51,8 +53,7 @@ struct ClassQueue {
 
 impl RunQueue {
     pub fn add(&mut self, spec: JobSpec, task: Arc<Task>, work: Option<Work>) -> Arc<Job> {
-        let (id, free) =
-            self.order.add(spec.accesses.iter().map(Access::usage), spec.class == JobClass::Held);
+        let (id, free) = self.order.add(spec.accesses.iter().map(Access::usage));
         let job = Arc::new(Job::new(spec, task, work, id));
         self.counters.pending += 1;
         if free {
@@ -111,26 +112,27 @@ impl RunQueue {
         self.running.len() > before
     }
 
-    /// Whether no other work uses the allocation, and none of the bytes to be read is poisoned.
-    pub fn is_clear(&self, access: &Access) -> bool {
-        let allocation = &access.allocation;
-        !self.order.is_in_use(allocation.id) && !allocation.is_stuck() && access.check().is_ok()
+    /// Whether work on these bytes would begin at once.
+    pub fn is_clear(&mut self, access: &Access) -> bool {
+        !self.order.conflicts_with(&access.usage())
+            && !access.allocation.is_stuck()
+            && access.check().is_ok()
     }
 
     /// Enters a copy that has no job in the order, if it can begin at once.
-    pub fn add_inline(&mut self, access: &Access) -> Option<JobId> {
-        if !self.is_clear(access) {
+    pub fn add_inline(&mut self, accesses: &[Access]) -> Option<JobId> {
+        if !accesses.iter().all(|access| self.is_clear(access)) {
             return None;
         }
         self.counters.pending += 1;
-        Some(self.order.add(std::iter::once(access.usage()), false).0)
+        Some(self.order.add(accesses.iter().map(Access::usage)).0)
     }
 
     /// Takes such a copy out of the order, and says whether that let other jobs run.
-    pub fn retire_inline(&mut self, id: JobId, access: Access, outcome: &Result<()>) -> bool {
-        let (before, bytes, accesses) = (self.running.len(), access.bytes.bounds().len(), [access]);
-        self.record(&accesses, outcome, true, Some(bytes));
-        self.leave_order(id, &accesses);
+    pub fn retire_inline(&mut self, id: JobId, accesses: &[Access], outcome: &Result<()>) -> bool {
+        let before = self.running.len();
+        self.record(accesses, outcome, true, Some(accesses[0].bytes.bounds().len()));
+        self.leave_order(id, accesses);
         self.running.len() > before
     }
 
@@ -165,11 +167,21 @@ impl RunQueue {
                 self.admit_or_queue(freed);
             }
         }
-        let apps = accesses
-            .iter()
-            .map(|access| &access.allocation)
-            .filter(|allocation| allocation.is_app_owned);
-        apps.filter(|allocation| !self.order.is_in_use(allocation.id))
-            .for_each(|allocation| allocation.forget_poison());
+        self.forget_poison(accesses);
+    }
+
+    /// An app rewrites its memory without telling us, so failed bytes stay unreadable only for the
+    /// work that is pending on them.
+    fn forget_poison(&mut self, accesses: &[Access]) {
+        for Access { allocation, bytes, .. } in accesses {
+            if allocation.is_app_owned {
+                allocation.forget_poison_near(bytes, |range| {
+                    let bytes = Footprint::Range(range.clone());
+                    let usage =
+                        Usage { space: allocation.space, bytes, direction: Direction::Write };
+                    self.order.conflicts_with(&usage)
+                });
+            }
+        }
     }
 }

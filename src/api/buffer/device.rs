@@ -124,11 +124,7 @@ impl<T: Pod> Buffer<T> {
     ///
     /// A slice gives the whole buffer's; [`offset`](Self::offset) says where it starts in that.
     pub fn raw(&self) -> *mut c_void {
-        self.extent
-            .region
-            .storage
-            .on_device()
-            .map_or(std::ptr::null_mut(), |device| device.mem.raw())
+        self.extent.region.storage.opencl().map_or(std::ptr::null_mut(), |device| device.mem.raw())
     }
 
     /// How many elements of [`raw`](Self::raw) come before this buffer's first.

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 
+use crate::base::direction::Direction;
 use crate::base::error::{About, DESTINATION, Error, Result, SOURCE};
 use crate::base::units::add;
 use crate::core::Core;
@@ -109,7 +110,11 @@ impl Extent {
         // SAFETY: nothing else uses the spare capacity. A download that succeeds has written every
         // element, and any bytes make a valid `Pod`.
         unsafe {
-            self.core.copy_host(&self.region, Span::new(data.as_mut_ptr().cast(), bytes), false)?;
+            self.core.copy_host(
+                &self.region,
+                Span::new(data.as_mut_ptr().cast(), bytes),
+                Direction::Read,
+            )?;
             data.set_len(self.len);
         }
         Ok(data)

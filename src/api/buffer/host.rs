@@ -11,13 +11,13 @@ use bytemuck::Pod;
 use super::{Endpoint, Sealed};
 use crate::api::buffer::extent::Extent;
 use crate::api::device::Device;
+use crate::base::direction::Direction;
 use crate::base::error::{Error, Result};
 use crate::base::units::bytes_of;
 use crate::core::Core;
-use crate::memory::allocation::Allocation;
-use crate::memory::pool::block::Block;
+use crate::memory::kind::host::HostMemory;
 use crate::memory::region::Region;
-use crate::memory::storage::{OnHost, Place, Storage};
+use crate::memory::storage::Storage;
 
 /// Elements of `T` in pinned host memory, which devices read and write at the link's speed.
 ///
@@ -50,13 +50,13 @@ impl<T: Pod> HostBuffer<T> {
                 "pinned memory cannot be aligned to {alignment} bytes"
             )));
         }
-        Ok(Self::over(&device.core, block, len, false))
+        Ok(Self::over(&device.core, HostMemory::owned(block), len))
     }
 
-    /// `block` holds `len` initialised and aligned elements.
-    pub(super) fn over(core: &Arc<Core>, block: Block, len: usize, borrowed: bool) -> Self {
-        let bytes = block.span().len();
-        let region = Region::whole(Storage::new(Place::Host(OnHost { block, borrowed })), bytes);
+    /// `memory` holds `len` initialised and aligned elements.
+    pub(super) fn over(core: &Arc<Core>, memory: HostMemory, len: usize) -> Self {
+        let bytes = memory.block.span().len();
+        let region = Region::whole(Storage::new(memory), bytes);
         Self { extent: Extent { region, len, core: core.clone() }, element: PhantomData }
     }
 
@@ -95,7 +95,7 @@ impl<T: Pod> HostBuffer<T> {
     /// same elements.
     pub fn read_with<R>(&self, look: impl FnOnce(&[T]) -> R) -> Result<R> {
         // SAFETY: the elements are initialised and aligned, and the hold keeps writers away.
-        self.hold(false, |data| look(unsafe { &*data }))
+        self.hold(Direction::Read, |data| look(unsafe { &*data }))
     }
 
     /// Waits for all earlier work on these elements, and hands them to `change`.
@@ -116,21 +116,19 @@ impl<T: Pod> HostBuffer<T> {
     /// ```
     pub fn write_with<R>(&self, change: impl FnOnce(&mut [T]) -> R) -> Result<R> {
         // SAFETY: the elements are initialised and aligned, and the hold keeps all others away.
-        self.hold(true, |data| change(unsafe { &mut *data }))
+        self.hold(Direction::Write, |data| change(unsafe { &mut *data }))
     }
 
     pub(crate) fn start(&self) -> *mut T {
         let region = &self.extent.region;
-        let Place::Host(host) = &region.storage.place else {
-            unreachable!("it is made on the host")
-        };
+        let host = region.storage.host().expect("it is made on the host");
         host.block.span().part(region.offset, region.len).start().cast()
     }
 
-    fn hold<R>(&self, write: bool, inside: impl FnOnce(*mut [T]) -> R) -> Result<R> {
+    fn hold<R>(&self, direction: Direction, inside: impl FnOnce(*mut [T]) -> R) -> Result<R> {
         let Extent { region, len, core } = &self.extent;
         let data = std::ptr::slice_from_raw_parts_mut(self.start(), *len);
-        core.scheduler.hold(region.access(write), || inside(data))
+        core.scheduler.hold(region.access(direction), || inside(data))
     }
 }
 
@@ -139,13 +137,8 @@ impl HostBuffer<u8> {
     /// So no command may outlast a call, and no failure leaves it unreadable.
     pub(crate) fn for_app(device: &Device, len: usize) -> Result<Self> {
         let block = device.core.alloc_pinned(&device.context, len)?;
-        let storage = Storage::within(
-            Place::Host(OnHost { block, borrowed: true }),
-            Allocation::app_owned().into(),
-            0,
-        );
-        let extent =
-            Extent { region: Region::whole(storage.into(), len), len, core: device.core.clone() };
+        let storage = Arc::new(Storage::of_app(block));
+        let extent = Extent { region: Region::whole(storage, len), len, core: device.core.clone() };
         Ok(Self { extent, element: PhantomData })
     }
 }

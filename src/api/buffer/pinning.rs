@@ -5,11 +5,12 @@ use bytemuck::Pod;
 
 use super::HostBuffer;
 use crate::api::device::Device;
+use crate::base::direction::Direction;
 use crate::driver::span::Span;
-use crate::memory::access::Access;
+use crate::memory::kind::host::HostMemory;
 use crate::memory::pool::block::Block;
 use crate::memory::pool::pinner::Purpose;
-use crate::memory::storage::{Place, Storage};
+use crate::memory::region::Region;
 
 impl Device {
     /// Takes a vector over, and pins it where it lies, for this device and all others open now.
@@ -28,7 +29,7 @@ impl Device {
         let (len, bytes) = (data.len(), size_of_val(&data[..]));
         // SAFETY: the block owns the vector, whose elements do not move with it.
         let block = unsafe { Block::over(Span::new(data.as_mut_ptr().cast(), bytes), data) };
-        self.pinned(block, len, false)
+        self.pinned(HostMemory::owned(block), len)
     }
 
     /// Pins a slice while `body` runs, and then waits for all transfers on it.
@@ -49,12 +50,13 @@ impl Device {
         data: &mut [T],
         body: impl FnOnce(&HostBuffer<T>) -> R,
     ) -> R {
-        struct Loan<'a>(&'a Device, &'a Storage);
+        struct Loan<'a>(&'a Device, &'a Region);
         impl Drop for Loan<'_> {
             fn drop(&mut self) {
-                let Self(device, Storage { allocation, place, .. }) = self;
-                device.core.scheduler.drain(Access::whole(allocation), || allocation.revoke());
-                if let Place::Host(host) = place {
+                let Self(device, region) = self;
+                let (scheduler, access) = (&device.core.scheduler, region.access(Direction::Write));
+                scheduler.drain(access, || region.storage.allocation.revoke());
+                if let Some(host) = region.storage.host() {
                     host.block.unpin();
                 }
             }
@@ -63,19 +65,19 @@ impl Device {
         let (len, bytes) = (data.len(), size_of_val(data));
         // SAFETY: on every way out, `Loan` waits for all work on the bytes and refuses all later.
         let block = unsafe { Block::over(Span::new(data.as_mut_ptr().cast(), bytes), ()) };
-        let buffer = self.pinned(block, len, true);
-        let _loan = Loan(self, &buffer.extent.region.storage);
+        let buffer = self.pinned(HostMemory::borrowed(block), len);
+        let _loan = Loan(self, &buffer.extent.region);
         body(&buffer)
     }
 
-    fn pinned<T: Pod>(&self, block: Block, len: usize, borrowed: bool) -> HostBuffer<T> {
-        if block.span().len() > 0 {
+    fn pinned<T: Pod>(&self, memory: HostMemory, len: usize) -> HostBuffer<T> {
+        if memory.block.span().len() > 0 {
             self.core.pool().pinner.register(
-                &block,
+                &memory.block,
                 &self.core.pin_targets(&self.context),
                 Purpose::Buffer,
             );
         }
-        HostBuffer::over(&self.core, block, len, borrowed)
+        HostBuffer::over(&self.core, memory, len)
     }
 }

@@ -8,7 +8,6 @@ use crate::api::buffer::extent::Extent;
 use crate::api::device::Device;
 use crate::base::error::Result;
 use crate::core::alloc::MemoryKind;
-use crate::memory::storage::Storage;
 use crate::planner::route::{Candidate, Route, choose, explain};
 
 /// What [`Engine::estimate`] expects of a copy.
@@ -68,8 +67,11 @@ impl Engine {
     pub fn explain<T>(&self, src: &Buffer<T>, dst: &Buffer<T>) -> Result<Vec<Candidate>> {
         let one = Extent::linear_move(&self.0, &src.extent, &dst.extent)?;
         let storages = one.storages.each_ref().map(|storage| &**storage);
-        let ends =
-            self.0.probed_ends(storages, storages.map(Storage::is_reachable_by_peers), one.len());
+        let ends = self.0.probed_ends(
+            storages,
+            storages.map(|end| end.is_reachable_by_peers()),
+            one.len(),
+        );
         Ok(explain(&ends, one.len(), &self.0.tunings.get(storages), self.0.forced))
     }
 }

@@ -10,6 +10,7 @@ use cudarc::driver::sys::{
 
 use super::context::Handle;
 use super::{Context, Memory, Range, check, ordinal, relaxed, warn};
+use crate::base::direction::Direction;
 use crate::base::error::{Error, Result};
 use crate::driver::cache::Cached;
 use crate::driver::info::DeviceInfo;
@@ -61,17 +62,17 @@ pub struct Copying<'a> {
 
 impl Memory {
     /// Copies between the bytes from `at` on and `host`.
-    pub fn copy_host<'a>(
+    pub fn start_host_copy<'a>(
         &'a self,
         at: usize,
         host: Span<'a>,
-        to_device: bool,
+        direction: Direction,
     ) -> Result<Copying<'a>> {
         let (own, gpu, start) = (self.part(at, host.len()), self.context.gpu, host.start().cast());
-        let step = if to_device { Step::Write } else { Step::Read };
-        self.context.enqueue(step, &[own], |stream| match to_device {
-            true => cu!(gpu, cuMemcpyHtoDAsync_v2(own.address, start, own.len, stream)),
-            false => cu!(gpu, cuMemcpyDtoHAsync_v2(start, own.address, own.len, stream)),
+        let step = if direction.is_write() { Step::Write } else { Step::Read };
+        self.context.enqueue(step, &[own], |stream| match direction {
+            Direction::Write => cu!(gpu, cuMemcpyHtoDAsync_v2(own.address, start, own.len, stream)),
+            Direction::Read => cu!(gpu, cuMemcpyDtoHAsync_v2(start, own.address, own.len, stream)),
         })
     }
 }

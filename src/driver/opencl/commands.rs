@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 
 use super::call::{COMMAND_FAILED, Handle, Kind, command_failed, failure};
 use super::{Event, Mem, Queue, Raw};
+use crate::base::direction::Direction;
 use crate::base::error::{Error, Result};
 use crate::driver::info::DeviceInfo;
 use crate::driver::rect::Rect;
@@ -73,15 +74,15 @@ impl<'a> Commands<'a> {
         outcome.inspect_err(|_| self.queue.mark_failed())
     }
 
-    /// A read into `host` or, with `to_device`, a write from it.
+    /// A read into `host` or, with `direction` is `Write`, a write from it.
     pub fn copy_host(
         &mut self,
         mem: &Mem,
         at: usize,
         host: Span<'a>,
-        to_device: bool,
+        direction: Direction,
     ) -> Result<()> {
-        self.read_or_write(mem, at, host, to_device, 0)
+        self.read_or_write(mem, at, host, direction, 0)
     }
 
     fn read_or_write(
@@ -89,13 +90,13 @@ impl<'a> Commands<'a> {
         mem: &Mem,
         at: usize,
         host: Span<'a>,
-        to_device: bool,
+        direction: Direction,
         blocking: u32,
     ) -> Result<()> {
         let (mem, start, len) = (mem.checked(at, host.len()), host.start().cast(), host.len());
-        match to_device {
-            true => enqueue!(self, clEnqueueWriteBuffer(mem, blocking, at, len, start)),
-            false => enqueue!(self, clEnqueueReadBuffer(mem, blocking, at, len, start)),
+        match direction {
+            Direction::Write => enqueue!(self, clEnqueueWriteBuffer(mem, blocking, at, len, start)),
+            Direction::Read => enqueue!(self, clEnqueueReadBuffer(mem, blocking, at, len, start)),
         }
     }
 
@@ -105,9 +106,9 @@ impl<'a> Commands<'a> {
         mem: &Mem,
         at: usize,
         host: Span<'a>,
-        to_device: bool,
+        direction: Direction,
     ) -> Result<()> {
-        let enqueued = self.read_or_write(mem, at, host, to_device, 1);
+        let enqueued = self.read_or_write(mem, at, host, direction, 1);
         if enqueued.is_err() {
             // The call may have failed in its wait, with the command still under way.
             let _ = self.queue.finish();
@@ -124,38 +125,47 @@ impl<'a> Commands<'a> {
 
     pub fn upload(&mut self, mem: &Mem, from: &'a [u8]) -> Result<()> {
         // SAFETY: the bytes are borrowed for `'a`, and only read.
-        self.copy_host(mem, 0, unsafe { Span::new(from.as_ptr().cast_mut(), from.len()) }, true)
+        self.copy_host(
+            mem,
+            0,
+            unsafe { Span::new(from.as_ptr().cast_mut(), from.len()) },
+            Direction::Write,
+        )
     }
 
-    /// Between a rectangle and its packed bytes on the host: into the rectangle if `to_device`.
+    /// Between a rectangle and its packed bytes on the host: into the rectangle if `direction` is `Write`.
     pub fn copy_rect_host(
         &mut self,
         mem: &Mem,
         rect: Rect,
         host: Span<'a>,
-        to_device: bool,
+        direction: Direction,
     ) -> Result<()> {
         assert_eq!(rect.bytes(), host.len());
         if let Some(pixels) = &mem.pixels {
-            return self.copy_host(pixels, rect.offset, host, to_device);
+            return self.copy_host(pixels, rect.offset, host, direction);
         }
         if let Some(image) = &mem.image {
             let ((origin, region), start) = (image.pixels_of(rect), host.start().cast());
             let (mem, at, size) = (mem.raw(), origin.as_ptr(), region.as_ptr());
-            return match to_device {
-                true => enqueue!(self, clEnqueueWriteImage(mem, 0, at, size, 0, 0, start)),
-                false => enqueue!(self, clEnqueueReadImage(mem, 0, at, size, 0, 0, start)),
+            return match direction {
+                Direction::Write => {
+                    enqueue!(self, clEnqueueWriteImage(mem, 0, at, size, 0, 0, start))
+                }
+                Direction::Read => {
+                    enqueue!(self, clEnqueueReadImage(mem, 0, at, size, 0, 0, start))
+                }
             };
         }
         let (mem, origin, [row, slice]) = mem.checked_rect(rect);
         let (at, zero, size, host) =
             (origin.as_ptr(), ORIGIN.as_ptr(), rect.size.as_ptr(), host.start());
-        match to_device {
-            true => enqueue!(
+        match direction {
+            Direction::Write => enqueue!(
                 self,
                 clEnqueueWriteBufferRect(mem, 0, at, zero, size, row, slice, 0, 0, host.cast())
             ),
-            false => enqueue!(
+            Direction::Read => enqueue!(
                 self,
                 clEnqueueReadBufferRect(mem, 0, at, zero, size, row, slice, 0, 0, host.cast())
             ),
@@ -169,30 +179,33 @@ impl<'a> Commands<'a> {
         mem: &Mem,
         rect: Rect,
         packed: &Mem,
-        to_device: bool,
+        direction: Direction,
     ) -> Result<()> {
         if let Some(pixels) = mem.pixels.as_deref() {
-            let mut ends = [(pixels, rect.offset), (packed, 0)];
-            ends.rotate_left(to_device.into());
-            return self.copy(ends[0], ends[1], rect.bytes());
+            let [src, dst] = direction.source_first((pixels, rect.offset), (packed, 0));
+            return self.copy(src, dst, rect.bytes());
         }
         let packed = packed.checked(0, rect.bytes());
         if let Some(image) = &mem.image {
             let (origin, region) = image.pixels_of(rect);
             let (mem, at, size) = (mem.raw(), origin.as_ptr(), region.as_ptr());
-            return match to_device {
-                true => enqueue!(self, clEnqueueCopyBufferToImage(packed, mem, 0, at, size)),
-                false => enqueue!(self, clEnqueueCopyImageToBuffer(mem, packed, at, size, 0)),
+            return match direction {
+                Direction::Write => {
+                    enqueue!(self, clEnqueueCopyBufferToImage(packed, mem, 0, at, size))
+                }
+                Direction::Read => {
+                    enqueue!(self, clEnqueueCopyImageToBuffer(mem, packed, at, size, 0))
+                }
             };
         }
         let (mem, origin, [row, slice]) = mem.checked_rect(rect);
         let (at, zero, size) = (origin.as_ptr(), ORIGIN.as_ptr(), rect.size.as_ptr());
-        match to_device {
-            true => enqueue!(
+        match direction {
+            Direction::Write => enqueue!(
                 self,
                 clEnqueueCopyBufferRect(packed, mem, zero, at, size, 0, 0, row, slice)
             ),
-            false => enqueue!(
+            Direction::Read => enqueue!(
                 self,
                 clEnqueueCopyBufferRect(mem, packed, at, zero, size, row, slice, 0, 0)
             ),

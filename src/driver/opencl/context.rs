@@ -4,7 +4,7 @@ use std::ptr::null_mut;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
-use cl3::context::{CL_CONTEXT_DEVICES, CL_CONTEXT_PLATFORM, CL_CONTEXT_REFERENCE_COUNT};
+use cl3::context::{CL_CONTEXT_DEVICES, CL_CONTEXT_PLATFORM};
 use cl3::error_codes::{CL_INVALID_CONTEXT, CL_INVALID_DEVICE};
 
 use super::call::{Handle, Kind, UNKNOWN};
@@ -145,12 +145,6 @@ impl Context {
         cl!(self.info(), clRetainContext(self.raw())).map(|()| self.raw())
     }
 
-    /// A further reference to the driver's context, which can outlive everything that we keep in it.
-    pub fn watch(&self) -> Result<ContextWatch> {
-        // SAFETY: our own reference keeps it alive.
-        unsafe { Handle::retain(self.raw(), Kind::Context, self.info()) }.map(ContextWatch)
-    }
-
     /// Ends the pin when this context drops, so that it does not keep the driver's context alive.
     pub fn share_pin(&self, pin: Pin) -> SharedPin {
         let shared = SharedPin::new(pin);
@@ -186,16 +180,5 @@ impl Context {
 impl Drop for Context {
     fn drop(&mut self) {
         lock(&self.pins).iter().for_each(SharedPin::end);
-    }
-}
-
-/// Tells whether anyone else still holds a context.
-pub struct ContextWatch(Handle);
-
-impl ContextWatch {
-    pub fn has_other_holders(&self) -> bool {
-        let count: Result<u32> =
-            cl_value!(self.0.device, clGetContextInfo(self.0.raw(), CL_CONTEXT_REFERENCE_COUNT));
-        matches!(count, Ok(2..))
     }
 }

@@ -6,6 +6,7 @@ use cl3::memory::*;
 
 use super::call::{Handle, Kind};
 use super::{Context, Raw};
+use crate::base::direction::Direction;
 use crate::base::error::Result;
 use crate::driver::info::DeviceInfo;
 use crate::driver::opencl::ImageLayout;
@@ -168,15 +169,16 @@ impl Mem {
         self.len
     }
 
-    /// Whether the buffer's flags let the host write it or, if `write` is false, read it.
-    pub fn is_open_to_host(&self, write: bool) -> bool {
-        let other_way = if write { CL_MEM_HOST_READ_ONLY } else { CL_MEM_HOST_WRITE_ONLY };
+    /// Whether the buffer's flags let the host use it in this way.
+    pub fn is_open_to_host(&self, direction: Direction) -> bool {
+        let other_way =
+            if direction.is_write() { CL_MEM_HOST_READ_ONLY } else { CL_MEM_HOST_WRITE_ONLY };
         self.flags & (CL_MEM_HOST_NO_ACCESS | other_way) == 0
     }
 
-    /// Whether the buffer's flags let a kernel write it or, if `write` is false, read it.
-    pub fn is_open_to_kernels(&self, write: bool) -> bool {
-        self.flags & if write { CL_MEM_READ_ONLY } else { CL_MEM_WRITE_ONLY } == 0
+    /// Whether the buffer's flags let a kernel use it in this way.
+    pub fn is_open_to_kernels(&self, direction: Direction) -> bool {
+        self.flags & if direction.is_write() { CL_MEM_READ_ONLY } else { CL_MEM_WRITE_ONLY } == 0
     }
 
     /// Whether it was made in or over host memory, as an adopted SVM pointer is too.
@@ -184,8 +186,8 @@ impl Mem {
         self.flags & (CL_MEM_USE_HOST_PTR | CL_MEM_ALLOC_HOST_PTR) != 0
     }
 
-    pub fn is_mappable(&self, write: bool) -> bool {
-        self.mappable && self.is_open_to_host(write)
+    pub fn is_mappable(&self, direction: Direction) -> bool {
+        self.mappable && self.is_open_to_host(direction)
     }
 
     pub fn never_mapped(self) -> Self {

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Instant;
 
 use super::region::{Region, TransferGroup};
+use crate::base::direction::Direction;
 use crate::base::error::Result;
 use crate::base::sync::lock;
 use crate::core::Core;
@@ -48,7 +49,8 @@ fn compressible(region: &Region, written: bool) -> Option<MemoryRegion> {
         region.as_contiguous().filter(|plain| region.core.compression.applies_to(plain.len))?;
     // The sender chooses the element size, so a receiver is ready for all.
     let known = plain.storage.element().filter(|_| !written);
-    codec::can_use(&plain.storage, written, known).then_some(plain)
+    codec::can_use(&plain.storage, if written { Direction::Write } else { Direction::Read }, known)
+        .then_some(plain)
 }
 
 /// What the sender cuts into chunks next.
@@ -168,8 +170,11 @@ impl Decoder {
     pub fn decode(&self, stream: Stream, at: usize, len: usize) -> TransferGroup {
         let plain = self.plain.part(at, len);
         // The kernel reads the stream, and may write its header. A failed write must fail it.
-        let accesses =
-            [stream.region.access(false), stream.region.access(true), plain.access(true)];
+        let accesses = [
+            stream.region.access(Direction::Read),
+            stream.region.access(Direction::Write),
+            plain.access(Direction::Write),
+        ];
         submit(&self.core, "decompression", &plain.clone(), &accesses, |task| async move {
             codec::decode(&task, &stream, &plain).await
         })

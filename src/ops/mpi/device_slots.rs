@@ -17,7 +17,6 @@ use crate::core::{Core, link};
 use crate::driver::cuda::{Context, Memory, Shared};
 use crate::driver::info::DeviceInfo;
 use crate::memory::region::Region as MemoryRegion;
-use crate::memory::storage::Place;
 use crate::planner::route::Route;
 use crate::probe::support;
 use crate::probe::support::Sample;
@@ -32,7 +31,7 @@ const SLOT_COUNT: usize = 2;
 const MAX_SLOT_LEN: usize = 128 * MIB;
 
 fn gpu_of(region: &Region) -> Option<&'static DeviceInfo> {
-    region.storage.info().filter(|info| info.cuda_ordinal.is_some())
+    region.storage.device().filter(|info| info.cuda_ordinal.is_some())
 }
 
 /// Whether this end of a message can use device slots.
@@ -40,7 +39,7 @@ pub fn can_carry(region: &Region) -> bool {
     let core = &region.core;
     let allowed =
         core.peers.timeout().is_some() && core.forced.is_none_or(|route| route == Route::CudaPeer);
-    let alone = region.storage.on_device().is_none_or(|device| device.context.single_device);
+    let alone = region.storage.opencl().is_none_or(|device| device.context.single_device);
     allowed
         && alone
         && gpu_of(region).is_some()
@@ -54,7 +53,7 @@ fn slots_in(shared: Shared, count: usize, len: usize) -> SlotSet {
     SlotSet::new(
         Path::SharedDevice,
         len,
-        (0..count).map(|index| Place::Cuda(Memory::within(&shared, index * len, len))),
+        (0..count).map(|index| Memory::within(&shared, index * len, len)),
     )
 }
 
@@ -98,7 +97,7 @@ impl DeviceSlots {
         host.fill(bytemuck::cast_slice(&sample.words(Sample::LEN).collect::<Vec<_>>()));
         let transfers =
             TransferGroup::of([core.copy("a probe", Move::linear(&host.region, &slot.region))]);
-        let uuid = slot.region.storage.info()?.uuid.as_deref().unwrap_or_default();
+        let uuid = slot.region.storage.device()?.uuid.as_deref().unwrap_or_default();
         let probe_info = [&sample.0.to_le_bytes(), uuid.as_bytes()].concat();
         Some((slot, transfers, probe_info))
     }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::slots::Slot;
 use crate::api::buffer::extent::Extent;
 use crate::api::buffer::{Buffer, Endpoint, HostBuffer, Sealed};
+use crate::base::direction::Direction;
 use crate::base::error::{Error, Result};
 use crate::core::Core;
 use crate::core::moves::Move;
@@ -183,10 +184,13 @@ impl Region {
 
     /// Copies a whole eager message on this thread if it can, for a caller that would only wait.
     pub(super) fn copy_blocking(&self, slot: &Slot, to_region: bool) -> TransferGroup {
-        match self
-            .as_contiguous()
-            .and_then(|run| self.core.copy_inline(&run, slot.span(), to_region))
-        {
+        match self.as_contiguous().and_then(|run| {
+            self.core.copy_inline(
+                &run,
+                slot.span(),
+                if to_region { Direction::Write } else { Direction::Read },
+            )
+        }) {
             Some(outcome) => TransferGroup { outcome: outcome.map(drop), ..TransferGroup::of([]) },
             None => self.copy_chunk(0, slot, to_region),
         }
@@ -200,8 +204,12 @@ impl Region {
     }
 
     fn access(&self, write: bool) -> Option<Access> {
-        let bytes = Footprint::of(self.storage.in_allocation(self.rect?));
-        Some(Access::new(&self.storage.allocation, bytes, write))
+        let bytes = Footprint::of(self.storage.in_space(self.rect?));
+        Some(Access::new(
+            &self.storage.allocation,
+            bytes,
+            if write { Direction::Write } else { Direction::Read },
+        ))
     }
 }
 

@@ -18,10 +18,11 @@ use crate::base::sync::lock;
 use crate::core::Core;
 use crate::driver::span::Span;
 use crate::memory::allocation::Allocation;
+use crate::memory::kind::{Memory, host::HostMemory};
 use crate::memory::pool::block::Block;
 use crate::memory::pool::pinner::Purpose;
 use crate::memory::region::Region as MemoryRegion;
-use crate::memory::storage::{OnHost, Place, Storage};
+use crate::memory::storage::Storage;
 
 /// Slots of equal length. A slot is free while nothing else refers to its storage, so one that a
 /// timed-out command may still use is not handed out again.
@@ -42,14 +43,10 @@ pub struct Slot {
     pub index: usize,
 }
 
-fn storage(place: Place) -> Arc<Storage> {
+fn storage(memory: impl Memory + 'static) -> Arc<Storage> {
     let mut allocation = Allocation::new();
     allocation.reservations.is_message_slot = true;
-    Arc::new(Storage::within(place, Arc::new(allocation), 0))
-}
-
-fn on_host(block: Block) -> Place {
-    Place::Host(OnHost { block, borrowed: false })
+    Arc::new(Storage::within(memory, Arc::new(allocation), 0))
 }
 
 const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
@@ -64,7 +61,11 @@ impl Drop for Mapping {
 }
 
 impl SlotSet {
-    pub fn new(path: Path, len: usize, places: impl Iterator<Item = Place>) -> Self {
+    pub fn new(
+        path: Path,
+        len: usize,
+        places: impl Iterator<Item = impl Memory + 'static>,
+    ) -> Self {
         Self {
             all: places.map(storage).collect(),
             taking: Mutex::default(),
@@ -112,7 +113,7 @@ impl SlotSet {
         let block = |index| unsafe {
             Block::over(Span::new((first + index * len) as *mut u8, len), mapping.clone())
         };
-        Self::new(path, len, (0..count).map(block).map(on_host))
+        Self::new(path, len, (0..count).map(block).map(HostMemory::owned))
     }
 
     pub fn count(&self) -> usize {
@@ -120,7 +121,7 @@ impl SlotSet {
     }
 
     pub fn are_on_device_of(&self, other: &Storage) -> bool {
-        self.all[0].info().map(|info| info.index) == other.info().map(|info| info.index)
+        self.all[0].device().map(|info| info.index) == other.device().map(|info| info.index)
     }
 
     /// Takes a free slot, if there is one.
@@ -146,7 +147,7 @@ impl SlotSet {
 
 impl Slot {
     pub fn on_heap(len: usize) -> Result<Self> {
-        let region = MemoryRegion::whole(storage(on_host(Block::on_heap(len)?)), len);
+        let region = MemoryRegion::whole(storage(HostMemory::owned(Block::on_heap(len)?)), len);
         Ok(Self { region, path: Path::Network, index: 0 })
     }
 
@@ -158,7 +159,7 @@ impl Slot {
     }
 
     pub fn pin_for(&self, core: &Core, other: &Storage) {
-        if let Place::Host(host) = &self.region.storage.place {
+        if let Some(host) = self.region.storage.host() {
             core.pool().pinner.register(
                 &host.block,
                 other.pin_target().as_slice(),
@@ -177,7 +178,7 @@ impl Slot {
     }
 
     pub fn span(&self) -> Span<'_> {
-        let Place::Host(host) = &self.region.storage.place else {
+        let Some(host) = self.region.storage.host() else {
             unreachable!("device memory is never given to MPI")
         };
         host.block.span().part(0, self.len())

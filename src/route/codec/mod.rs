@@ -7,11 +7,13 @@ mod tests;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use crate::base::direction::Direction;
 use crate::base::error::{Error, Result};
 use crate::base::units::PAGE;
 use crate::driver::opencl::Mem;
 use crate::driver::opencl::{Arg, Context, Kernel, QueueRole};
 use crate::driver::span::Span;
+use crate::memory::kind::opencl::OpenClMemory;
 use crate::memory::lock::{BufferLock, LockMode};
 use crate::memory::region::Region;
 use crate::memory::storage::Storage;
@@ -19,7 +21,7 @@ use crate::planner::codec::{BLOCK_LEN, Element, HEADER_LEN, ROWS_PER_BLOCK, stre
 use crate::planner::compression::{self, Compression};
 use crate::route::chunk_end::{ChunkEnd, mem_of};
 use crate::route::packer::Packer;
-use crate::route::port::Port;
+use crate::route::port::{HostCopy, Port};
 use crate::route::task::Task;
 
 const SOURCE: &str = include_str!("../../../kernels/codec.cl");
@@ -32,26 +34,26 @@ pub struct Stream {
 }
 
 fn context_of(storage: &Storage) -> &Arc<Context> {
-    &storage.on_device().expect("only an OpenCL buffer is compressed").context
+    &storage.opencl().expect("only an OpenCL buffer is compressed").context
 }
 
-fn kernel(context: &Context, element: Element, decodes: bool) -> Result<Arc<Kernel>> {
-    let name = if decodes { c"decode" } else { c"encode" };
+fn kernel(context: &Context, element: Element, direction: Direction) -> Result<Arc<Kernel>> {
+    let name = if direction.is_write() { c"decode" } else { c"encode" };
     context.kernel(SOURCE, &format!("-DBITS={}", element.bits()), name)
 }
 
-/// Whether the kernels can read this storage or, if it is `written`, write it. This builds them, for
+/// Whether the kernels can encode from this storage, or decode into it. This builds them, for
 /// the `known` element size or else for all, so that the slow build holds up no other transfer.
-pub fn can_use(storage: &Storage, written: bool, known: Option<Element>) -> bool {
-    let Some(device) = storage.on_device() else { return false };
+pub fn can_use(storage: &Storage, direction: Direction, known: Option<Element>) -> bool {
+    let Some(device) = storage.opencl() else { return false };
     let context = &device.context;
     let builds = || {
         let built =
-            Element::candidates(known).all(|element| kernel(context, element, written).is_ok());
+            Element::candidates(known).all(|element| kernel(context, element, direction).is_ok());
         context.builds_codec.fetch_and(built, Relaxed) && built
     };
     device.mem.image.is_none()
-        && device.mem.is_open_to_kernels(written)
+        && device.mem.is_open_to_kernels(direction)
         && context.info().largest_work_group >= ROWS_PER_BLOCK
         && context.builds_codec.load(Relaxed)
         && builds()
@@ -79,7 +81,13 @@ pub async fn scratch(
             let queue = task.queue_in(context, QueueRole::Compute)?;
             task.run(&queue, |commands| commands.zero(&mem, 0, HEADER_LEN)).await?;
         }
-        Storage::for_stream(context, mem)
+        let mut allocation = crate::memory::allocation::Allocation::new();
+        allocation.reservations.is_message_slot = true;
+        Ok::<Arc<Storage>, Error>(Arc::new(Storage::within(
+            OpenClMemory::for_stream(context, mem)?,
+            Arc::new(allocation),
+            0,
+        )))
     };
     match taken.await {
         Err(error) if error.is_out_of_memory() => Ok(None),
@@ -103,7 +111,8 @@ pub async fn choose_element(
         return Ok(known);
     }
     let rect = compression::sample(plain.offset, plain.len);
-    let packer = Packer::open(task, ChunkEnd::Rows(&plain.storage, rect), false, rect.bytes())?;
+    let packer =
+        Packer::open(task, ChunkEnd::Rows(&plain.storage, rect), Direction::Read, rect.bytes())?;
     let sample =
         fetch(task, &plain.storage, rect.bytes(), async |slot| packer.copy_slot(slot).await)
             .await?;
@@ -117,23 +126,28 @@ pub async fn encode(task: &Task, plain: &Region, element: Element) -> Result<Opt
         return Ok(None);
     };
     let room = Stream { region, element };
-    let [payload_words, _] = launch(task, plain, &room, false).await?;
+    let [payload_words, _] = launch(task, plain, &room, Direction::Read).await?;
     let len = stream_len(plain.len, payload_words);
     Ok((len < plain.len).then(|| Stream { region: room.region.part(0, len), element }))
 }
 
 pub async fn decode(task: &Task, stream: &Stream, plain: &Region) -> Result<()> {
-    let [_, damaged] = launch(task, plain, stream, true).await?;
+    let [_, damaged] = launch(task, plain, stream, Direction::Write).await?;
     if damaged == 0 { Ok(()) } else { Err(Error::Corrupted) }
 }
 
 /// Runs one of the kernels, and returns the stream's header as that leaves it.
-async fn launch(task: &Task, plain: &Region, stream: &Stream, decodes: bool) -> Result<[u32; 2]> {
+async fn launch(
+    task: &Task,
+    plain: &Region,
+    stream: &Stream,
+    direction: Direction,
+) -> Result<[u32; 2]> {
     let (context, packed) = (context_of(&plain.storage), &*stream.region.storage);
-    let required = plain.storage.on_device().and_then(|device| device.required_queue()).cloned();
+    let required = plain.storage.opencl().and_then(|device| device.required_queue()).cloned();
     // In a queue of its own, a kernel runs beside the reads and writes of other chunks.
     let queue = required.map_or_else(|| task.queue_in(context, QueueRole::Compute), Ok)?;
-    let kernel = kernel(context, stream.element, decodes)?;
+    let kernel = kernel(context, stream.element, direction)?;
     let args = [
         Arg::Mem(mem_of(&plain.storage)),
         Arg::U64(plain.offset),
@@ -141,18 +155,19 @@ async fn launch(task: &Task, plain: &Region, stream: &Stream, decodes: bool) -> 
         Arg::Mem(mem_of(packed)),
         Arg::U32(stream.region.len / 4),
     ];
-    let mode = if decodes { LockMode::Write(queue.id) } else { LockMode::Read };
+    let mode = if direction.is_write() { LockMode::Write(queue.id) } else { LockMode::Read };
     let guards = (
         task.acquire(BufferLock::request([plain.storage.lock_request(mode)])).await?,
-        decodes.then(|| task.writing()).transpose()?,
+        task.writing_if(direction)?,
     );
     let items = plain.len.div_ceil(BLOCK_LEN) * ROWS_PER_BLOCK;
     task.run(&queue, |commands| commands.launch(&kernel, args, items)).await?;
     drop(guards);
 
     // In the kernel's queue, this read would hold up the next chunk's kernel while the link is busy.
-    let header = Port::open(task, ChunkEnd::Contiguous(packed, 0), false, false)?;
-    let read = async |slot: Span<'_>| header.copy_slot(slot, false).await;
+    let header =
+        Port::open(task, ChunkEnd::Contiguous(packed, 0), Direction::Read, HostCopy::default())?;
+    let read = async |slot: Span<'_>| header.copy_slot(slot).await;
     Ok(bytemuck::pod_read_unaligned(&fetch(task, packed, HEADER_LEN, read).await?))
 }
 

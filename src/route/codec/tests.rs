@@ -11,7 +11,6 @@ use crate::driver::cuda;
 use crate::driver::list::devices;
 
 use crate::memory::pool::Pool;
-use crate::memory::storage::{OnDevice, Place};
 use crate::planner::codec::{ROW_LEN, model};
 use crate::route::task::Resources;
 use crate::route::threads::Threads;
@@ -48,7 +47,7 @@ impl Device {
         let (mem, queue) =
             (Mem::create(&self.1, all.len()).unwrap(), self.1.queue(QueueRole::Write).unwrap());
         block_on(self.0.run(&queue, |commands| commands.upload(&mem, &all))).unwrap();
-        let storage = Storage::new(Place::Device(OnDevice::new(mem, &self.1, None)));
+        let storage = Storage::new(OpenClMemory::new(mem, &self.1, None));
         Region { storage, offset: margin, len: bytes.len() }
     }
 
@@ -56,7 +55,7 @@ impl Device {
     fn download(&self, region: &Region) -> Vec<u8> {
         let (mem, queue) = (mem_of(&region.storage), self.1.queue(QueueRole::Read).unwrap());
         let read = async |slot: Span<'_>| {
-            self.0.run(&queue, |commands| commands.copy_host(mem, 0, slot, false)).await
+            self.0.run(&queue, |commands| commands.copy_host(mem, 0, slot, Direction::Read)).await
         };
         let mut all =
             block_on(fetch(&self.0, &region.storage, region.len + 2 * region.offset, read))

@@ -36,7 +36,7 @@ impl ByMessages {
         let reduction = match job.collective {
             Collective::AllToAll if job.is_in_place => return None,
             Collective::AllReduce(arithmetic) => {
-                let (core, context) = (&comm.core, &job.dst.storage.on_device()?.context);
+                let (core, context) = (&comm.core, &job.dst.storage.opencl()?.context);
                 let reducer = arithmetic.reducer_on(core, context).ok()?;
                 let own = share(job.part / arithmetic.element, job.rank, job.ranks).len()
                     * arithmetic.element;

@@ -11,6 +11,7 @@ use self::by_mpi::ByMpi;
 use super::communicator::Communicator;
 use super::vote::{Ballot, CLOSING, Vote};
 use crate::api::buffer::extent::check_same_length;
+use crate::base::direction::Direction;
 use crate::base::error::{About, Error, Result};
 use crate::base::units::mul;
 use crate::driver::cuda::Mark;
@@ -84,7 +85,7 @@ impl Job {
         check_same_length(mul(part, dst_parts)?, dst.len).in_bytes()?;
         let own = if src_parts == dst_parts { dst.clone() } else { dst.part(rank * part, part) };
         let is_in_place = src.is_same_as(&own);
-        let (read, written) = (src.access(false), dst.access(true));
+        let (read, written) = (src.access(Direction::Read), dst.access(Direction::Write));
         if !is_in_place
             && read.allocation.id == written.allocation.id
             && let Some([first, second]) = read.bytes.first_overlap(&written.bytes)
@@ -126,7 +127,7 @@ impl Communicator {
             !matches!(collective, Collective::Broadcast { root } if root == self.rank());
         self.vote(collective.ballot(), outcome).map(drop).inspect_err(|error| {
             if is_written && !job.dst.storage.allocation.is_app_owned {
-                job.dst.access(true).poison(error);
+                job.dst.access(Direction::Write).poison(error);
             }
         })
     }

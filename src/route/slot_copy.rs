@@ -1,0 +1,59 @@
+//! Reads any end of a chunk into host memory, or writes it from there, packing or unpacking its bytes.
+
+use super::chunk_end::{ChunkEnd, Part};
+use super::packer::Packer;
+use super::port::{HostCopy, Port};
+use super::task::Task;
+use super::threads::PART;
+use crate::base::direction::Direction;
+use crate::base::error::Result;
+use crate::driver::span::Span;
+
+/// `direction` is what happens to `end`, and `slot` holds the chunk packed.
+pub async fn copy_slot(
+    task: &Task,
+    end: ChunkEnd<'_>,
+    slot: Span<'_>,
+    direction: Direction,
+    method: HostCopy,
+) -> Result<()> {
+    let has_gaps = !matches!(end, ChunkEnd::Contiguous(..));
+    if has_gaps && end.storage().has_kernels() {
+        return Box::pin(Packer::open(task, end, direction, slot.len())?.copy_slot(slot)).await;
+    }
+    if has_gaps && end.storage().is_host() {
+        return pack_on_host(task, end, slot, direction).await;
+    }
+    for index in 0..end.count() {
+        let Part { storage, offset, packed } = end.part(index, slot.len());
+        let port = Port::open(task, ChunkEnd::Contiguous(storage, offset), direction, method)?;
+        port.copy_slot(slot.part(packed.start, packed.len())).await?;
+    }
+    Ok(())
+}
+
+async fn pack_on_host(
+    task: &Task,
+    end: ChunkEnd<'_>,
+    slot: Span<'_>,
+    direction: Direction,
+) -> Result<()> {
+    /// Moving to a new address costs about as much as copying this many bytes.
+    const SEEK: usize = 64;
+
+    let _writing = task.writing_if(direction)?;
+    let _borrowing = task.borrowing()?;
+    let count = end.count();
+    let per_thread = count.div_ceil((slot.len() + SEEK * count).div_ceil(PART));
+    let copy_share = |share: usize| {
+        for index in share * per_thread..count.min((share + 1) * per_thread) {
+            let Part { storage, offset, packed } = end.part(index, slot.len());
+            let host = storage.host().expect("an end is all on the host");
+            let in_end = host.block.span().part(offset, packed.len());
+            let [from, to] = direction.source_first(in_end, slot.part(packed.start, packed.len()));
+            to.copy_from(from);
+        }
+    };
+    task.run_on_host(count.div_ceil(per_thread), &copy_share).await;
+    Ok(())
+}
