@@ -40,6 +40,9 @@ mod probe;
 mod route;
 mod schedule;
 mod trace;
+#[doc(hidden)]
+pub mod untyped;
+mod wire;
 
 pub use crate::api::batch::{Batch, PreparedBatch};
 pub use crate::api::buffer::{AnyBuffer, Buffer, Endpoint, HostBuffer};

@@ -9,7 +9,7 @@ from typing import Any
 
 from . import _moves
 from ._describe import describe
-from ._ends import EMPTY, End
+from ._ends import End
 from ._engine import engine
 from ._errors import LayoutError
 from ._running import Running
@@ -51,7 +51,7 @@ def arithmetic(end: End, operation: str) -> tuple[int, int]:
 
 
 def wait_for_earlier_work(ends: Sequence[End]) -> None:
-    """The C calls would wait for the queues too, but could not hear Ctrl-C meanwhile."""
+    """The collective would wait for the queues too, but could not hear Ctrl-C meanwhile."""
     running = Running()
     running.hold(*ends)
     for end in ends:
@@ -65,7 +65,7 @@ def _run(
 ) -> None:
     codes = (0, 0) if operation is None else arithmetic(srcs[0], operation)
     wait_for_earlier_work(srcs + dsts)
-    places = [[end.place if end.size else EMPTY for end in ends] for ends in (srcs, dsts)]
+    places = [[end.place if end.size else (0, 0, 0, 0) for end in ends] for ends in (srcs, dsts)]
     if any(sizes):
         engine().collective(name, places[0], places[1], sizes, codes)
 

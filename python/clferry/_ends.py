@@ -10,8 +10,6 @@ from typing import Any
 # The C API's clferry_place: a queue or stream, a cl_mem or one of these two, a pointer, an offset.
 Place = tuple[int, int, int, int]
 SVM, CUDA = 1, 2
-# The place of an empty array, whose own address may be null, which the C API would refuse.
-EMPTY: Place = (0, 0, 1, 0)
 
 
 @dataclasses.dataclass(slots=True)

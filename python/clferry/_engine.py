@@ -1,7 +1,6 @@
 """The process's engine, which is made at its first use, and the devices."""
 
 import dataclasses
-import math
 from typing import Any
 
 from . import _native
@@ -63,25 +62,12 @@ def _make_engine(chosen: Settings) -> _native.Engine:
         raise ValueError(f"compress is {chosen.compress!r}, and must be one of {_COMPRESSIONS}")
     if chosen.timeout is not None and not chosen.timeout > 0:
         raise ValueError("the timeout must be above 0; math.inf turns it off")
-    milliseconds = chosen.timeout and (
-        0 if chosen.timeout == math.inf else math.ceil(chosen.timeout * 1e3)
-    )
-    route = _ROUTES.index(chosen.route) + 1 if chosen.route else None
-    compress = _COMPRESSIONS.index(chosen.compress) if chosen.compress else None
-    # They are in the order of the keys of clferry_create_with.
-    values = (
-        chosen.pinned_budget,
-        milliseconds,
-        route,
-        chosen.copy_threads,
-        chosen.peer_routes,
-        compress,
-    )
-    if any(value is not None and value < 0 for value in values):
+    if any(value is not None and value < 0 for value in (chosen.pinned_budget, chosen.copy_threads)):
         raise ValueError(f"a setting is negative in {chosen}")
-    return _native.Engine(
-        [(key, int(value)) for key, value in enumerate(values, 1) if value is not None]
+    budget, threads = (
+        None if value is None else int(value) for value in (chosen.pinned_budget, chosen.copy_threads)
     )
+    return _native.Engine(dataclasses.replace(chosen, pinned_budget=budget, copy_threads=threads))
 
 
 def settings() -> Settings:

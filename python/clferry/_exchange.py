@@ -2,8 +2,7 @@
 
 import dataclasses
 import math
-import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from . import _moves, _native
@@ -112,6 +111,9 @@ class Exchange:
     def __init__(self) -> None:
         self._running = Running()
 
+    def __del__(self) -> None:
+        self._running.is_detached = True
+
     def add(self, src: Any, dst: Any, *, src_queue: Any = None, dst_queue: Any = None) -> None:
         """Adds a copy, with the arguments and errors of `clferry.copy`."""
         ends = _moves.fit(describe(src, src_queue), describe(dst, dst_queue))
@@ -134,23 +136,24 @@ class Exchange:
     def add_send(self, comm: Communicator, src: Any, dest: int, tag: int = 0) -> None:
         """Adds an array or a view that is sent to the rank `dest`, with its elements in C order.
 
-        Each step sends one MPI message to each neighbour. The arrays of one tag are joined in the
+        All that goes to one neighbour travels together. The arrays of one tag are joined in the
         order added, and must have as many bytes as the receiver's. Two ranks pair their exchanges in
         the order in which they first start them.
         """
-        self._add_message(comm, describe(src), dest, tag, False)
+        self._add_message(comm, self._running.native.add_send, describe(src), dest, tag)
 
     def add_recv(self, comm: Communicator, dst: Any, source: int, tag: int = 0) -> None:
         """Adds an array or a view that is received from the rank `source`; see `add_send`."""
-        self._add_message(comm, _moves.as_whole_destination(describe(dst)), source, tag, True)
+        end = _moves.as_whole_destination(describe(dst))
+        self._add_message(comm, self._running.native.add_recv, end, source, tag)
 
     def _add_message(
-        self, comm: Communicator, end: End, rank: int, tag: int, is_received: bool
+        self, comm: Communicator, add: Callable[..., None], end: End, rank: int, tag: int
     ) -> None:
         self._running.hold(end)
-        for rect, region in rectangles(end):
-            self._running.native.add_message(comm._native, rect, region, rank, tag, is_received)
-            self._running.thread = threading.get_ident()
+        for rectangle in rectangles(end):
+            add(comm._native, rectangle, rank, tag)
+            self._running.join(comm._native)
 
     def add_rank_halos(self, comm: Communicator, grid: Grid, array: Any, tag: int = 0) -> None:
         """Adds all that fills the halo of one field. `array` is this rank's block, `grid[comm.rank]`."""
@@ -160,7 +163,7 @@ class Exchange:
         size = cell_size(end, grid[comm.rank])
         self._running.hold(end)
         self._running.native.add_rank_halos(comm._native, grid._native(), size, end.place, tag)
-        self._running.thread = threading.get_ident()
+        self._running.join(comm._native)
 
     def _catch_up(self) -> None:
         for catch_up in {end.catch_up for end in self._running.ends if end.catch_up}:

@@ -8,11 +8,14 @@ from typing import Any, NamedTuple, Self
 
 from . import _collectives, _moves, _native
 from ._describe import describe
-from ._ends import EMPTY, SVM, End, Place
+from ._ends import SVM, End, Place
 from ._engine import engine
 from ._errors import FAILURES, LayoutError
 
 _MAX_RECTANGLES = 1 << 20
+
+# A place, its bytes, the rank and the tag at the other end, and what keeps the memory alive.
+_MessageEnd = tuple[Place, int, int, int, Any]
 
 
 class Status(NamedTuple):
@@ -25,7 +28,10 @@ class Status(NamedTuple):
 
 
 class Request:
-    """A send or a receive in the background. It moves while its thread is in a call of clferry's."""
+    """A send or a receive in the background.
+
+    Until `wait` has returned or `done` has said so, other work that conflicts with it raises an error.
+    """
 
     def __init__(self, native: "_native.Request") -> None:
         self._native = native
@@ -86,7 +92,7 @@ def _contiguous(array: Any, is_written: bool) -> End:
         raise LayoutError("this needs a contiguous array in C order; an Exchange takes any view")
     end.announce()
     if end.size == 0:
-        end.place = EMPTY
+        end.place = (0, 0, 0, 0)
     return end
 
 
@@ -96,32 +102,28 @@ class Communicator:
     Making and closing one are collective. Only the thread that made it may use it, its requests and
     its exchanges. Arrays are as for `clferry.copy`, but contiguous, and are sent as plain bytes. A
     send ends when its receive has, so a failure or unequal sizes raise an error at both ends.
+
+    A communicator that is dropped without `close` fails the other ranks' messages with this rank,
+    and gives a ResourceWarning.
     """
 
     def __init__(self, comm: Any) -> None:
         mpi = self._mpi = importlib.import_module("mpi4py.MPI")
         if not isinstance(comm, mpi.Intracomm) or comm == mpi.COMM_NULL:
             raise TypeError(f"{comm!r} is no intracommunicator of mpi4py")
-        refusal = None
         if not mpi.Is_initialized() or mpi.Is_finalized():
-            refusal = "MPI has not been initialised, or has been finalised"
-        elif not mpi.Is_thread_main() and mpi.Query_thread() < mpi.THREAD_SERIALIZED:
-            refusal = "at this level of threading, only the thread that initialised MPI may use it"
-        self._native = _native.Comm(engine(), mpi, comm, refusal)
+            raise ValueError("MPI has not been initialised, or has been finalised")
+        if not mpi.Is_thread_main() and mpi.Query_thread() < mpi.THREAD_SERIALIZED:
+            raise ValueError(
+                "at this level of threading, only the thread that initialised MPI may use it"
+            )
+        self._native = _native.Comm(engine(), mpi, comm)
         self.rank: int = comm.rank
         self.size: int = comm.size
-        # Requests stay here until they are seen to have ended, which frees a dropped one's array.
-        self._requests: list[Request] = []
-        self._posts_until_sweep = 8
 
     def close(self) -> None:
         """Finishes the messages that have met their receive, and fails all others."""
         self._native.close()
-        self._forget_ended()
-
-    def _forget_ended(self) -> None:
-        self._requests = [request for request in self._requests if not request.done()]
-        self._posts_until_sweep = max(len(self._requests), 8)
 
     def __enter__(self) -> Self:
         return self
@@ -131,25 +133,22 @@ class Communicator:
         if kind is None:
             self.close()
 
-    def _post(self, end: End, rank: int, tag: int, is_received: bool) -> Request:
-        posted = self._native.post(end.place, end.nbytes, rank, tag, is_received, end.storage)
-        self._requests.append(request := Request(posted))
-        self._posts_until_sweep -= 1
-        if self._posts_until_sweep <= 0:
-            self._forget_ended()
-        return request
+    def _outgoing(self, src: Any, dest: int, tag: int) -> _MessageEnd:
+        end = _contiguous(src, False)
+        return end.place, end.nbytes, dest, tag, end.storage
 
-    def _receive(self, end: End, source: int | None, tag: int | None) -> Request:
+    def _incoming(self, dst: Any, source: int | None, tag: int | None) -> _MessageEnd:
+        end = _contiguous(dst, True)
         source = self._mpi.ANY_SOURCE if source is None else source
-        return self._post(end, source, self._mpi.ANY_TAG if tag is None else tag, True)
+        return end.place, end.nbytes, source, self._mpi.ANY_TAG if tag is None else tag, end.storage
 
     def isend(self, src: Any, dest: int, tag: int = 0) -> Request:
         """Starts to send. `dest` may be MPI.PROC_NULL."""
-        return self._post(_contiguous(src, False), dest, tag, False)
+        return Request(*self._native.start(self._outgoing(src, dest, tag), None))
 
     def irecv(self, dst: Any, source: int | None = None, tag: int | None = None) -> Request:
         """Starts to receive. None takes any rank, or any tag."""
-        return self._receive(_contiguous(dst, True), source, tag)
+        return Request(*self._native.start(None, self._incoming(dst, source, tag)))
 
     def send(self, src: Any, dest: int, tag: int = 0) -> Status:
         """Sends, and returns when the bytes have arrived."""
@@ -161,9 +160,8 @@ class Communicator:
 
     def sendrecv(self, src: Any, dest: int, dst: Any, source: int, tag: int = 0) -> Status:
         """Sends and receives at once, and gives the receive's status."""
-        ends = _contiguous(src, False), _contiguous(dst, True)
-        sent = self._post(ends[0], dest, tag, False)
-        received = self._receive(ends[1], source, tag)
+        ends = self._outgoing(src, dest, tag), self._incoming(dst, source, tag)
+        sent, received = map(Request, self._native.start(*ends))
         received._poll(math.inf)
         sent.wait()
         return received.wait()
@@ -177,7 +175,7 @@ class Communicator:
             _collectives.require_bytes([destination], source.nbytes * parts)
             size, arguments = source.nbytes, (0, 0)
             if isinstance(argument, str):
-                size, arguments = source.size, _collectives.arithmetic(source, argument)
+                arguments = _collectives.arithmetic(source, argument)
             elif name == "all_to_all":
                 if source.size % self.size:
                     raise ValueError(f"{source.size} elements are not {self.size} equal parts")
@@ -185,11 +183,7 @@ class Communicator:
             else:
                 arguments = (argument, 0)
         except (TypeError, ValueError):
-            # A call that the C API refuses tells the other ranks, which would otherwise wait.
-            try:
-                self._native.collective("all_reduce", (0, 0, 0, 0), (0, 0, 0, 0), 0, (0, 0))
-            except ValueError:
-                pass
+            self._native.refuse_collective()
             raise
         self._native.collective(name, source.place, destination.place, size, arguments)
 

@@ -28,7 +28,7 @@ class Report(NamedTuple):
 class Running:
     """A native exchange, and the ends that it moves."""
 
-    __slots__ = ("afterwards", "ends", "failure", "native", "thread")
+    __slots__ = ("afterwards", "comm", "ends", "failure", "is_detached", "native", "thread")
 
     def __init__(self) -> None:
         self.native = _native.Exchange(engine())
@@ -39,6 +39,16 @@ class Running:
         self.failure: ValueError | None = None
         # The only thread that may wait for it, if it has messages.
         self.thread: int | None = None
+        # The communicator that it has joined last.
+        self.comm: object = None
+        # Whether nobody can wait for it any more.
+        self.is_detached = False
+
+    def join(self, comm: object) -> None:
+        """Notes that it has messages, and keeps their communicator alive."""
+        if comm is not self.comm:
+            self.native.keep([comm])
+            self.comm, self.thread = comm, threading.get_ident()
 
     def hold(self, *ends: End) -> None:
         """Comes before their moves are added. The native exchange then keeps their memory alive."""
@@ -98,6 +108,10 @@ class Running:
     def is_this_threads(self) -> bool:
         return self.thread in (None, threading.get_ident())
 
+    def may_be_swept(self) -> bool:
+        """With messages, its arrays are in use until the user's own wait, however early it ends."""
+        return self.thread is None or self.is_detached and self.is_this_threads()
+
     def has_ended(self) -> bool:
         try:
             self.wait(0)
@@ -123,7 +137,7 @@ def _forget_ended() -> None:
     global _starts_until_sweep
     _starts_until_sweep -= 1
     if _starts_until_sweep <= 0:
-        ended = [running.is_this_threads() and running.has_ended() for running in list(_in_flight)]
+        ended = [running.may_be_swept() and running.has_ended() for running in list(_in_flight)]
         _starts_until_sweep = ended.count(False)
 
 

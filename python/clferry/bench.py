@@ -14,7 +14,6 @@ from typing import Any
 import clferry
 
 from . import _native
-from ._engine import engine
 
 Call = Callable[[], Any]
 # The work, the baseline's name, the baseline, clferry's call, and a check of clferry's result.
@@ -130,8 +129,11 @@ def call_overhead(data: Any) -> Iterator[Case]:
     arrays = importlib.import_module("pyopencl.array")
     x, y = arrays.to_device(cl_queue(), data), arrays.zeros(cl_queue(), data.shape, data.dtype)
     x.finish(), y.finish()
+    library, handle = ctypes.CDLL(_native.__file__), ctypes.c_size_t()
+    if library.clferry_create(ctypes.byref(handle)) != 0:
+        raise RuntimeError("the C API cannot make an engine")
     values = [
-        engine().handle,
+        handle.value,
         x.queue.int_ptr,
         x.data.int_ptr,
         0,
@@ -141,7 +143,7 @@ def call_overhead(data: Any) -> Iterator[Case]:
         data.nbytes,
     ]
     function, arguments = (
-        ctypes.CDLL(_native.__file__).clferry_copy,
+        library.clferry_copy,
         [ctypes.c_size_t(value) for value in values],
     )
     yield (

@@ -19,7 +19,7 @@ use crate::memory::region::Region;
 use crate::planner::route::Route;
 use crate::route::launch;
 use crate::schedule::transfer::Transfer;
-use crate::schedule::{JobClass, JobSpec};
+use crate::schedule::{Caller, JobClass, JobSpec, Launch};
 
 /// A context on one device. Clones are the same context.
 #[derive(Clone)]
@@ -175,8 +175,9 @@ impl Device {
             .filter_map(|region| region.storage.app_queue())
             .cloned()
             .collect();
-        app_queues.iter().try_for_each(|queue| queue.drain())?;
-        let transfer = self.core.scheduler.submit(spec, |task| async move {
+        let caller = if app_queues.is_empty() { Caller::Returns } else { Caller::Waits };
+        let launch = Launch::after(&[], &app_queues, caller)?;
+        let transfer = self.core.scheduler.submit(spec, launch, |task| async move {
             launch::launch(&task, &context, &reads, &writes, commands).await
         })?;
         if app_queues.is_empty() { Ok(transfer) } else { transfer.wait().map(|_| transfer) }

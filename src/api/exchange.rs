@@ -119,6 +119,7 @@ impl Exchange {
                 "{given} buffers were given for a grid of {count} blocks"
             )));
         }
+        self.0.add(|moves| moves.check_room(grid.halo_move_count()))?;
         let cut = |(number, (buffer, block)): (usize, (&Extent, GridBlock))| {
             buffer
                 .slice::<T>(..block.padded.iter().product::<usize>())
@@ -136,7 +137,7 @@ impl Exchange {
 
     /// Starts the moves, and returns without waiting for any device.
     ///
-    /// They begin after the engine's earlier work on their bytes, and after all earlier work in the
+    /// The run takes its place in the engine's order now. The moves begin after the engine's earlier work on their bytes, and after all earlier work in the
     /// queues of an app's buffers. Until [`wait`](Self::wait) returns, the app's kernels may use any
     /// bytes but the destinations, and write any but those and the sources.
     ///

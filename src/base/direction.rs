@@ -3,12 +3,14 @@
 /// What work does to the memory that is named beside this value. A source is read, and a destination
 /// is written.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
+#[doc(hidden)]
 pub enum Direction {
     #[default]
     Read,
     Write,
 }
 
+#[doc(hidden)]
 impl Direction {
     /// In the order of a move's ends.
     pub const BOTH: [Self; 2] = [Self::Read, Self::Write];

@@ -1,5 +1,6 @@
 //! What every other module needs: errors, sizes, locks, timeouts, and the life of the process.
 
+pub mod backoff;
 pub mod direction;
 pub mod error;
 pub mod exit;

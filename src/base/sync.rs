@@ -4,6 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Poll};
 
 /// Locks past poisoning: no caller's code runs half-way through a change to what these guard.
 pub fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -25,4 +26,10 @@ pub fn box_pin<T>(make: impl FnOnce() -> T) -> Pin<Box<T>> {
 pub fn catch_panic(code: impl FnOnce()) {
     // Dropping the payload could panic again.
     let _ = catch_unwind(AssertUnwindSafe(code)).map_err(std::mem::forget);
+}
+
+/// For a future whose event wakes nobody, such as the end of a driver's command.
+pub fn poll_again<T>(context: &Context<'_>) -> Poll<T> {
+    context.waker().wake_by_ref();
+    Poll::Pending
 }

@@ -16,7 +16,7 @@ use crate::memory::registry;
 use crate::memory::storage::Storage;
 use crate::planner::route::Route;
 use crate::route::local;
-use crate::schedule::{JobClass, JobSpec};
+use crate::schedule::{Caller, JobClass, JobSpec, Launch};
 
 /// What a new buffer lies in.
 #[derive(Clone, Copy)]
@@ -45,7 +45,11 @@ impl Core {
             JobSpec { operation: "allocation", route: Route::Local, bytes: 0, class, accesses };
         let filled = region.clone();
         self.scheduler
-            .submit(spec, |task| async move { local::zero(&task, &filled).await })?
+            .submit(
+                spec,
+                Launch { caller: Caller::Waits, ..Launch::default() },
+                |task| async move { local::zero(&task, &filled).await },
+            )?
             .wait()?;
         Ok(region)
     }

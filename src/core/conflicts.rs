@@ -1,14 +1,13 @@
-//! Deals with the moves of one list that use the same bytes.
+//! Finds the moves of one list that use the same bytes.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
 
 use crate::base::direction::Direction;
 use crate::base::error::{ENDS, Error, Result};
 use crate::core::moves::{Move, Moves, Operation};
-use crate::driver::rect::Rect;
 use crate::memory::access::{Access, Accesses};
 use crate::memory::allocation::Allocation;
 use crate::memory::region::Region;
@@ -58,6 +57,23 @@ impl<'a> AllUses<'a> {
         }
     }
 
+    /// Their indices follow those of the copies, and name only the rank.
+    fn add_rank_moves(&mut self, moves: &'a Moves, direction: Direction) {
+        for (index, rank) in (moves.count() as u32..).zip(&moves.ranks) {
+            for alike in rank.items[direction.index()].chunk_by(|a, b| a.buffer == b.buffer) {
+                let storage = &moves.buffers[alike[0].buffer as usize];
+                let uses = self.of(storage);
+                for item in alike {
+                    let rect = storage.in_space(item.rect());
+                    match item.rows {
+                        Some(_) => uses.add_rect(rect, direction, index),
+                        None => uses.add_range(rect.bounds(), direction, index),
+                    }
+                }
+            }
+        }
+    }
+
     fn into_accesses(self) -> Accesses {
         let spaces = self.0.into_values();
         let each = spaces.flat_map(|space| space.allocations.into_iter().zip(space.uses));
@@ -75,6 +91,7 @@ pub(super) fn check(moves: &Moves) -> Result<(Accesses, FxHashSet<u64>)> {
     let mut all = AllUses::default();
     for direction in Direction::BOTH {
         all.add_copies(moves, direction);
+        all.add_rank_moves(moves, direction);
     }
     // A reduction may replace one of its own sources, since it reads each chunk before it writes it.
     let mut replaced = Vec::new();
@@ -97,7 +114,7 @@ pub(super) fn check(moves: &Moves) -> Result<(Accesses, FxHashSet<u64>)> {
                     first.bytes = allocation.offsets_of(&first.bytes);
                     second.bytes = allocation.offsets_of(&second.bytes);
                 }
-                return Err(overlap_error(moves.operation, first, second));
+                return Err(overlap_error(moves, first, second));
             }
             overwritten.insert(id);
         }
@@ -106,62 +123,14 @@ pub(super) fn check(moves: &Moves) -> Result<(Accesses, FxHashSet<u64>)> {
     Ok((all.into_accesses(), overwritten))
 }
 
-fn overlap_error(operation: Operation, first: Use, second: Use) -> Error {
-    let subject = match operation {
+fn overlap_error(moves: &Moves, first: Use, second: Use) -> Error {
+    let name = |used: &Use| match (used.index as usize).checked_sub(moves.count()) {
+        Some(rank) => format!("a piece that comes from rank {}", moves.ranks[rank].channel.peer),
+        None => format!("the {} of piece {}", ENDS[used.direction.index()], used.index),
+    };
+    let subject = match moves.operation {
         Operation::Collective(_) => "a destination and another of the collective's buffers".into(),
-        _ => format!(
-            "the {} of piece {} and the destination of piece {}",
-            ENDS[first.direction.index()],
-            first.index,
-            second.index
-        ),
+        _ => format!("{} and {}", name(&first), name(&second)),
     };
     Error::Overlap { first: first.bytes, second: second.bytes, subject }
-}
-
-/// Splits the moves into two stages. The first copies each source that lies in one of the
-/// `overwritten` spaces to temporary memory on its own device, and the second reads it there.
-pub(super) fn split_at_snapshots(
-    moves: &Moves,
-    overwritten: &FxHashSet<u64>,
-) -> Result<[Moves; 2]> {
-    let [mut snapshots, mut rest] = [(); 2].map(|()| Moves::new(moves.operation));
-    let mut by_location = FxHashMap::<u64, Vec<Move>>::default();
-    for one in moves
-        .pieces
-        .iter()
-        .map(|piece| moves.move_of(piece))
-        .chain(moves.rects.iter().map(|(one, _)| one.clone()))
-    {
-        if overwritten.contains(&one.storages[0].allocation.space) {
-            by_location.entry(one.storages[0].location()).or_default().push(one);
-        } else {
-            rest.add(one)?;
-        }
-    }
-    for mut waiting in by_location.values().map(Vec::as_slice) {
-        while let Some(first) = waiting.first() {
-            // As many sources as the device allows share one temporary buffer.
-            let max = first.storages[0].device().map_or(u64::MAX, |info| info.max_allocation);
-            let mut offsets = vec![0, first.len()];
-            for one in &waiting[1..] {
-                let end = offsets[offsets.len() - 1] + one.len();
-                if end as u64 > max {
-                    break;
-                }
-                offsets.push(end);
-            }
-            let temporary = first.storages[0].temporary(offsets[offsets.len() - 1])?;
-            let (sharing, later) = waiting.split_at(offsets.len() - 1);
-            for (Move { storages: [src, dst], rects: [from, to] }, offset) in
-                sharing.iter().zip(offsets)
-            {
-                let packed = Rect::packed(from.size, offset);
-                snapshots.add(Move::rect([src.clone(), temporary.clone()], [*from, packed]))?;
-                rest.add(Move::rect([temporary.clone(), dst.clone()], [packed, *to]))?;
-            }
-            waiting = later;
-        }
-    }
-    Ok([snapshots, rest])
 }

@@ -4,11 +4,11 @@
 //! and [`Core::submit`] runs the resulting [`Plan`](plan::Plan) as one job, as often as needed.
 
 pub mod alloc;
+pub mod channel;
 mod conflicts;
 mod contexts;
 pub mod exchange;
 pub mod flow;
-pub mod gate;
 mod host;
 pub mod link;
 pub mod moves;
@@ -18,6 +18,8 @@ mod prepare;
 pub mod recent;
 pub mod reusable;
 pub mod routing;
+mod snapshots;
+mod submit;
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, Weak};
@@ -96,9 +98,10 @@ impl Core {
             trace: settings.trace.as_deref().map(Trace::open).transpose()?,
             cuda: cuda::Contexts::new(matches!(settings.peer_policy, PeerPolicy::Unprobed)),
         };
-        let scheduler = Scheduler::start(resources, settings.timeout)?;
+        let id = unique_id();
+        let scheduler = Scheduler::start(id, resources, settings.timeout)?;
         Ok(Arc::new(Self {
-            id: unique_id(),
+            id,
             forced: settings.forced,
             compression: settings.compression,
             peers: Arc::new(Peers::new(settings, scheduler.resources.clone())),

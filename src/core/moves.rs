@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
+use cl3::error_codes::CL_INVALID_OPERATION;
 use rustc_hash::FxHashMap;
 
 use crate::base::direction::Direction;
 use crate::base::error::{Error, Result};
+use crate::core::channel::Channel;
 use crate::core::flow::Flow;
 use crate::driver::opencl;
 use crate::driver::rect::Rect;
@@ -15,6 +17,9 @@ use crate::memory::storage::Storage;
 use crate::planner::batch::Piece;
 use crate::planner::footprint::Footprint;
 use crate::planner::rect::simplify;
+use crate::route::remote::cargo::Item;
+use crate::wire::Rank;
+use crate::wire::endpoint::Endpoint;
 
 /// A copy between two rectangles of the same size. A contiguous copy has a single row.
 #[derive(Clone)]
@@ -91,8 +96,24 @@ pub struct Position {
     pub offset: usize,
 }
 
+/// The moves that have one other rank as an end.
+pub(super) struct RankMoves {
+    pub channel: Arc<Channel>,
+    /// What is sent, and what is received, in the order added.
+    pub items: [Arc<Vec<Item>>; 2],
+}
+
+/// A move between a rectangle of this rank's and another rank. `direction` is what happens to the
+/// rectangle, which is `None` if it is empty.
+pub struct RankMove<'a> {
+    pub storage: &'a Arc<Storage>,
+    pub rect: Option<Rect>,
+    pub direction: Direction,
+    pub rank: Rank,
+    pub tag: i32,
+}
+
 /// A list of moves that are to run as one job. Each has an index, by which errors name it.
-#[derive(Clone)]
 pub struct Moves {
     pub(super) operation: Operation,
     /// The first is the process's address space, which stands for all of the caller's own memory.
@@ -103,6 +124,10 @@ pub struct Moves {
     pub(super) pieces: Vec<Piece>,
     pub(super) rects: Vec<(Move, u32)>,
     pub(super) flows: Vec<Flow>,
+    pub(super) ranks: Vec<RankMoves>,
+    /// The index in `ranks`, by the address of the communicator's endpoint and the rank.
+    rank_indices: FxHashMap<(usize, Rank), usize>,
+    rank_move_count: usize,
     /// The queues whose earlier work the moves must follow, each once.
     pub(super) app_queues: Vec<Arc<opencl::Queue>>,
     /// How many moves have been added, empty ones included.
@@ -118,6 +143,9 @@ impl Moves {
             pieces: Vec::new(),
             rects: Vec::new(),
             flows: Vec::new(),
+            ranks: Vec::new(),
+            rank_indices: FxHashMap::default(),
+            rank_move_count: 0,
             app_queues: Vec::new(),
             count: 0,
         };
@@ -130,9 +158,46 @@ impl Moves {
         self.count
     }
 
-    /// Refuses the overlaps that `prepare` would, and says which bytes the moves use.
-    pub fn check_overlap(&self) -> Result<Vec<Access>> {
-        super::conflicts::check(self).map(|(accesses, _)| accesses.into_vec())
+    pub fn channels(&self) -> impl Iterator<Item = &Channel> {
+        self.ranks.iter().map(|rank| &*rank.channel)
+    }
+
+    /// Refuses `more` moves if the list could not hold them.
+    pub fn check_room(&self, more: usize) -> Result<()> {
+        let count =
+            more.saturating_add(self.pieces.len() + self.rects.len() + self.rank_move_count);
+        if count <= MAX_MOVES {
+            Ok(())
+        } else {
+            Err(Error::Limit { what: "pieces", count, limit: MAX_MOVES })
+        }
+    }
+
+    /// Adds all of the moves with ranks of one communicator, or none. They cannot be taken back.
+    pub fn add_rank_moves(
+        &mut self,
+        endpoint: &Arc<Endpoint>,
+        moves: &[RankMove<'_>],
+    ) -> Result<()> {
+        if !moves.is_empty() && self.channels().next().is_some_and(Channel::is_open) {
+            let problem =
+                "messages cannot be added once an exchange has been started; make a new one";
+            return Err(Error::bad_handle(CL_INVALID_OPERATION, problem));
+        }
+        self.check_room(moves.len())?;
+        self.rank_move_count += moves.len();
+        for &RankMove { storage, rect, direction, rank, tag } in moves {
+            let buffer = self.position(storage, 0).buffer;
+            let key = (Arc::as_ptr(endpoint).addr(), rank);
+            let index = *self.rank_indices.entry(key).or_insert(self.ranks.len());
+            if index == self.ranks.len() {
+                let channel = Arc::new(Channel::new(endpoint, rank));
+                self.ranks.push(RankMoves { channel, items: Default::default() });
+            }
+            let items = Arc::make_mut(&mut self.ranks[index].items[direction.index()]);
+            items.extend(rect.map(|rect| Item::new(buffer, tag, rect)));
+        }
+        Ok(())
     }
 
     #[inline]
@@ -216,9 +281,7 @@ impl Moves {
 
     #[inline]
     fn next_index(&mut self) -> Result<u32> {
-        if self.pieces.len() + self.rects.len() == MAX_MOVES {
-            return Err(Error::Limit { what: "pieces", count: MAX_MOVES + 1, limit: MAX_MOVES });
-        }
+        self.check_room(1)?;
         self.count += 1;
         Ok((self.count - 1) as u32)
     }

@@ -1,17 +1,15 @@
-//! A prepared plan, and the one way in which it is submitted and run.
+//! A prepared plan, and how it runs.
 
-use std::borrow::Borrow;
 use std::sync::Arc;
 
 use smallvec::{SmallVec, smallvec};
 
 use crate::base::direction::Direction;
 use crate::base::error::Result;
-use crate::core::Core;
+use crate::core::channel::{Neighbour, first_cause};
 use crate::core::flow::PlannedFlow;
 use crate::core::moves::Move;
 use crate::core::routing::Probes;
-use crate::driver::cuda::Mark;
 use crate::driver::opencl::Queue;
 use crate::memory::region::Region;
 use crate::memory::storage::Storage;
@@ -23,11 +21,11 @@ use crate::planner::{compression, rect};
 use crate::route::Chunk;
 use crate::route::chunk_end::ChunkEnd;
 use crate::route::codec::staged::Compressor;
-use crate::route::pipeline::pipeline;
+use crate::route::pipeline::{join_isolated, pipeline};
 use crate::route::staged::ReadLimit;
 use crate::route::task::Task;
-use crate::schedule::transfer::Transfer;
-use crate::schedule::{JobClass, JobSpec, Report};
+use crate::schedule::{JobClass, JobSpec};
+use crate::wire::endpoint::lane::Lane;
 
 /// Moves that have been checked and have their routes. Running it decides nothing more.
 pub struct Plan {
@@ -36,6 +34,8 @@ pub struct Plan {
     pub(super) snapshots: Vec<Pipeline>,
     /// These all run at once.
     pub(super) pipelines: SmallVec<[Pipeline; 1]>,
+    /// So do the steps with other ranks.
+    pub(super) neighbours: Vec<Neighbour>,
     /// The storages that have CUDA streams, whose earlier work each run waits for.
     pub(super) with_streams: Vec<Arc<Storage>>,
     /// The app's queues in which its buffers were adopted.
@@ -63,16 +63,16 @@ pub(super) enum Step {
 
 impl Step {
     /// The step for one move.
-    pub fn of(one: Move, choice: RouteChoice, compressor: Option<Compressor>) -> Self {
+    pub fn of(mv: Move, choice: RouteChoice, compressor: Option<Compressor>) -> Self {
         match compressor {
-            Some(compressor) => Self::Compressed(one, choice, compressor),
-            None => Self::Move(one, choice),
+            Some(compressor) => Self::Compressed(mv, choice, compressor),
+            None => Self::Move(mv, choice),
         }
     }
 
     fn chunking(&self) -> Chunking {
         match self {
-            Self::Compressed(one, ..) => compression::chunking(one.len()),
+            Self::Compressed(mv, ..) => compression::chunking(mv.len()),
             Self::Move(_, choice) | Self::Packed(.., choice) => choice.chunking,
             Self::Flow(flow) => flow.chunking,
         }
@@ -80,9 +80,9 @@ impl Step {
 
     fn chunks(&self) -> usize {
         match self {
-            Self::Move(one, _) if one.len() == 0 => 0,
-            Self::Move(one, choice) => rect::cut(one.rects, choice.chunking.chunk).0,
-            Self::Compressed(one, ..) => self.chunking().count(one.len()),
+            Self::Move(mv, _) if mv.len() == 0 => 0,
+            Self::Move(mv, choice) => rect::cut(mv.rects, choice.chunking.chunk).0,
+            Self::Compressed(mv, ..) => self.chunking().count(mv.len()),
             Self::Packed(..) => 1,
             Self::Flow(flow) => flow.chunks(),
         }
@@ -91,8 +91,8 @@ impl Step {
     /// Calls `visit` with the route and the length of each copy that it makes.
     pub fn for_each_copy(&self, mut visit: impl FnMut(Route, usize)) {
         match self {
-            Self::Move(one, choice) | Self::Compressed(one, choice, _) => {
-                visit(choice.route, one.len())
+            Self::Move(mv, choice) | Self::Compressed(mv, choice, _) => {
+                visit(choice.route, mv.len())
             }
             Self::Packed(chunk, _, choice) => visit(choice.route, chunk.payload),
             Self::Flow(flow) => flow.copies().for_each(|(route, bytes)| visit(route, bytes)),
@@ -102,10 +102,10 @@ impl Step {
     /// Returns how many bytes have arrived.
     async fn run_chunk(&self, task: &Task, index: usize, reads: &ReadLimit) -> Result<usize> {
         let ([src, dst], len, payload, choice) = match self {
-            Self::Move(one, choice) => {
-                let rects = rect::cut(one.rects, choice.chunking.chunk).1(index);
+            Self::Move(mv, choice) => {
+                let rects = rect::cut(mv.rects, choice.chunking.chunk).1(index);
                 let len = rects[0].bytes();
-                ([0, 1].map(|end| ChunkEnd::rows(&one.storages[end], rects[end])), len, len, choice)
+                ([0, 1].map(|end| ChunkEnd::rows(&mv.storages[end], rects[end])), len, len, choice)
             }
             Self::Packed(chunk, buffers, choice) => (
                 chunk.ends.each_ref().map(|layout| ChunkEnd::pieces(buffers, layout)),
@@ -113,11 +113,11 @@ impl Step {
                 chunk.payload,
                 choice,
             ),
-            Self::Compressed(one, choice, compressor) => {
-                let part = self.chunking().nth(one.len(), index);
+            Self::Compressed(mv, choice, compressor) => {
+                let part = self.chunking().nth(mv.len(), index);
                 let ends = [0, 1].map(|end| Region {
-                    storage: one.storages[end].clone(),
-                    offset: one.rects[end].offset + part.start,
+                    storage: mv.storages[end].clone(),
+                    offset: mv.rects[end].offset + part.start,
                     len: part.len(),
                 });
                 return Box::pin(compressor.copy(task, ends, choice, reads))
@@ -148,13 +148,13 @@ impl Pipeline {
         self.steps.iter().map(|(_, step)| step)
     }
 
-    async fn run(&self, task: &Task, counts_bytes: bool) -> Result<()> {
+    async fn run(&self, task: &Task, counted: Counted) -> Result<()> {
         let reads = &ReadLimit::for_moves(self.steps.len());
         let chunks = (0..self.chunks).map(|index| async move {
             let (before, step) =
                 &self.steps[self.steps.partition_point(|(before, _)| *before <= index) - 1];
             let bytes = step.run_chunk(task, index - before, reads).await?;
-            task.add_bytes(if counts_bytes { bytes } else { 0 });
+            task.add_bytes(if counted == Counted::Yes { bytes } else { 0 });
             Ok(())
         });
         pipeline(task, self.depth, chunks).await
@@ -165,14 +165,14 @@ impl Plan {
     /// A plan of one move, whose ends do not overlap. It allocates nothing.
     pub fn of_one(
         operation: &'static str,
-        one: Move,
+        mv: Move,
         choice: RouteChoice,
         compressor: Option<Compressor>,
         probes: Probes,
     ) -> Self {
-        let (bytes, [from, to]) = (one.len(), one.storages.each_ref().map(|end| end.location()));
+        let (bytes, [from, to]) = (mv.len(), mv.storages.each_ref().map(|end| end.location()));
         let accesses = if bytes > 0 {
-            Direction::BOTH.map(|end| one.access(end)).into()
+            Direction::BOTH.map(|end| mv.access(end)).into()
         } else {
             SmallVec::new()
         };
@@ -185,94 +185,62 @@ impl Plan {
                 accesses,
             },
             snapshots: Vec::new(),
-            with_streams: one
+            neighbours: Vec::new(),
+            with_streams: mv
                 .storages
                 .iter()
                 .filter(|end| !end.streams.is_empty())
                 .cloned()
                 .collect(),
-            app_queues: one.storages.iter().filter_map(|end| end.app_queue()).cloned().collect(),
-            pipelines: smallvec![Pipeline::new([Step::of(one, choice, compressor)])],
+            app_queues: mv.storages.iter().filter_map(|end| end.app_queue()).cloned().collect(),
+            pipelines: smallvec![Pipeline::new([Step::of(mv, choice, compressor)])],
             probes,
         }
     }
 
-    /// Marks the work that the app has put in its CUDA streams so far. This belongs inside the app's
-    /// own call, however much later the plan is submitted.
-    pub fn mark_streams(&self) -> Result<Vec<Mark>> {
-        self.with_streams.iter().flat_map(|storage| storage.mark_streams()).collect()
-    }
-}
-
-async fn run(plan: impl Borrow<Plan>, marks: Vec<Mark>, task: Arc<Task>) -> Result<()> {
-    let (plan, task): (&Plan, _) = (plan.borrow(), &*task);
-    for mark in &marks {
-        task.poll_until(|| Ok(mark.has_passed()?.then_some(()))).await?;
-    }
-    plan.probes.check_forced(task).await?;
-    for (stage, counts_bytes) in [(&plan.snapshots[..], false), (&plan.pipelines[..], true)] {
-        if !stage.is_empty() {
-            pipeline(
-                task,
-                stage.len(),
-                (0..stage.len()).map(|index| stage[index].run(task, counts_bytes)),
-            )
-            .await?;
+    /// `lanes` has those of this step for each neighbour.
+    pub async fn run(&self, task: &Task, lanes: &[[Lane; 2]]) -> Result<()> {
+        self.probes.check_forced(task).await?;
+        if !self.snapshots.is_empty() {
+            Box::pin(run_all(task, &self.snapshots, Counted::No)).await?;
+            task.forget_writes();
         }
+        if self.neighbours.is_empty() {
+            run_all(task, &self.pipelines, Counted::Yes).await?;
+        } else {
+            Box::pin(self.run_with_neighbours(task, lanes)).await?;
+        }
+        // A probe makes contexts, which would slow this very run if it started any sooner.
+        self.probes.start();
+        Ok(())
     }
-    // A probe makes contexts, which would slow this very run if it started any sooner.
-    plan.probes.start();
-    Ok(())
+
+    /// A failure with one neighbour, or of a local move, does not fail the step on the other neighbours.
+    async fn run_with_neighbours(&self, task: &Task, lanes: &[[Lane; 2]]) -> Result<()> {
+        let count = self.neighbours.len();
+        let busiest = (0..count).max_by_key(|&index| self.neighbours[index].bytes());
+        let parts = (0..count + usize::from(!self.pipelines.is_empty())).map(|index| async move {
+            let Some(neighbour) = self.neighbours.get(index) else {
+                return Box::pin(run_all(task, &self.pipelines, Counted::Yes)).await;
+            };
+            let path = neighbour.step(task, &lanes[index]).await?;
+            if Some(index) == busiest {
+                task.note_rerouted(self.spec.route, path.route());
+            }
+            Ok(())
+        });
+        first_cause(join_isolated(task, parts).await)
+    }
 }
 
-impl Core {
-    /// Runs the plan after all earlier work that conflicts with it, and returns at once. The caller
-    /// has seen to the order of the app's queues.
-    pub fn submit(&self, plan: impl Borrow<Plan> + Send + 'static) -> Result<Transfer> {
-        let marks = plan.borrow().mark_streams()?;
-        self.submit_marked(plan, marks)
-    }
+/// Whether moves count towards the bytes that have arrived.
+#[derive(Clone, Copy, PartialEq)]
+enum Counted {
+    Yes,
+    No,
+}
 
-    /// As `submit`, with the marks that were taken in the app's call. It marks no stream itself.
-    pub fn submit_marked(
-        &self,
-        plan: impl Borrow<Plan> + Send + 'static,
-        marks: Vec<Mark>,
-    ) -> Result<Transfer> {
-        self.scheduler.submit(plan.borrow().spec.clone(), |task| run(plan, marks, task))
-    }
-
-    /// As `submit_marked`, for a caller that waits for the transfer straight away.
-    pub fn submit_awaited(
-        &self,
-        plan: impl Borrow<Plan> + Send + 'static,
-        marks: Vec<Mark>,
-    ) -> Result<Transfer> {
-        self.scheduler.submit_awaited(plan.borrow().spec.clone(), |task| run(plan, marks, task))
-    }
-
-    /// Runs the plan after the earlier work in the app's queues too, and returns when it has ended.
-    /// Its ends may be borrowed memory.
-    pub fn run(&self, plan: impl Borrow<Plan> + Send + 'static) -> Result<Transfer> {
-        let marks = plan.borrow().mark_streams()?;
-        plan.borrow().app_queues.iter().try_for_each(|queue| queue.drain())?;
-        let transfer = self.submit_awaited(plan, marks)?;
-        transfer.clone().wait_borrowed().map(|_| transfer)
-    }
-
-    /// Submits the plan of an asynchronous call. If it names an app's queue it is run at once
-    /// instead, so that it acts like a command in that queue.
-    pub fn start_plan(&self, plan: impl Borrow<Plan> + Send + 'static) -> Result<Transfer> {
-        if plan.borrow().app_queues.is_empty() { self.submit(plan) } else { self.run(plan) }
-    }
-
-    /// Prepares one move, and runs it.
-    pub fn copy_and_wait(&self, operation: &'static str, one: Move) -> Result<Report> {
-        self.run(self.prepare_one(operation, one, self.forced)?)?.wait()
-    }
-
-    /// Prepares one move, and starts it.
-    pub fn copy(&self, operation: &'static str, one: Move) -> Result<Transfer> {
-        self.start_plan(self.prepare_one(operation, one, self.forced)?)
-    }
+async fn run_all(task: &Task, pipelines: &[Pipeline], counted: Counted) -> Result<()> {
+    let runs = (0..pipelines.len()).map(|index| pipelines[index].run(task, counted));
+    pipeline(task, pipelines.len(), runs).await
 }

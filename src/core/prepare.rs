@@ -8,24 +8,22 @@ use smallvec::SmallVec;
 
 use crate::base::direction::Direction;
 use crate::base::error::{Error, Result};
-use crate::base::units::MIB;
+use crate::core::channel::{self, Neighbour};
 use crate::core::flow::PlannedFlow;
-use crate::core::moves::{Move, Moves, Operation};
+use crate::core::moves::{Move, Moves, Operation, RankMoves};
 use crate::core::plan::{Pipeline, Plan, Step};
 use crate::core::routing::Router;
-use crate::core::{Core, conflicts};
+use crate::core::{Core, conflicts, snapshots};
 use crate::driver::rect::Rect;
 use crate::memory::storage::Storage;
-use crate::planner::batch::{PackedChunk, Piece};
+use crate::planner::batch::{LONG_PIECE, PackedChunk, Piece};
 use crate::planner::choice::RouteChoice;
 use crate::planner::chunks::Chunking;
 use crate::planner::route::Route;
 use crate::planner::{batch, rect};
 use crate::route::chunk_end::ChunkEnd;
+use crate::route::remote::cargo::Cargo;
 use crate::schedule::{JobClass, JobSpec};
-
-/// From this length on, a piece's own commands cost less than packing it.
-const LONG_PIECE: usize = MIB;
 
 /// The moves from one location to another.
 #[derive(Default)]
@@ -39,23 +37,23 @@ impl Core {
     pub fn prepare_one(
         &self,
         operation: &'static str,
-        one: Move,
+        mv: Move,
         forced: Option<Route>,
     ) -> Result<Plan> {
-        if one.storages[0].allocation.space == one.storages[1].allocation.space
+        if mv.storages[0].allocation.space == mv.storages[1].allocation.space
             && let Some([first, second]) =
-                one.access(Direction::Read).bytes.first_overlap(&one.access(Direction::Write).bytes)
+                mv.access(Direction::Read).bytes.first_overlap(&mv.access(Direction::Write).bytes)
         {
-            let allocation = &one.storages[0].allocation;
+            let allocation = &mv.storages[0].allocation;
             return Err(Error::source_overlaps(
                 allocation.offsets_of(&first),
                 allocation.offsets_of(&second),
             ));
         }
         let mut router = Router::new(self, forced);
-        let choice = router.for_move(&one, one.len())?;
-        let compressor = router.compressor(&one, &choice);
-        Ok(Plan::of_one(operation, one, choice, compressor, router.probes))
+        let choice = router.for_move(&mv, mv.len())?;
+        let compressor = router.compressor(&mv, &choice);
+        Ok(Plan::of_one(operation, mv, choice, compressor, router.probes))
     }
 
     /// It takes O(n log n) for n pieces and rows, and builds the kernels that the moves need.
@@ -63,28 +61,34 @@ impl Core {
         let (accesses, overwritten) = conflicts::check(moves)?;
         let mut router = Router::new(self, self.forced);
         router.forces_local_moves = moves.operation == Operation::Batch;
-        let (snapshots, mut pipelines) = if overwritten.is_empty() {
-            (Vec::new(), router.pipelines(moves)?)
-        } else {
-            let [snapshots, rest] = conflicts::split_at_snapshots(moves, &overwritten)?;
-            (Router::new(self, None).pipelines(&snapshots)?, router.pipelines(&rest)?)
+        let stages = match overwritten.is_empty() {
+            true => None,
+            false => Some(snapshots::split(moves, &overwritten)?),
         };
+        let (snapshots, rest) = match &stages {
+            Some([snapshots, rest]) => (Router::new(self, None).pipelines(snapshots)?, rest),
+            None => (Vec::new(), moves),
+        };
+        let (mut pipelines, neighbours) = (router.pipelines(rest)?, self.neighbours(rest)?);
         for flow in &moves.flows {
             let planned = PlannedFlow::new(flow, &moves.flows, &mut router)?;
             pipelines.push(Pipeline::new([Step::Flow(Box::new(planned))]));
         }
         let (route, bytes) = main_route_and_bytes(&pipelines, router.forces_local_moves);
-        // Plans on the same set of devices share a class.
-        let locations = moves.storages().map(|storage| storage.location()).sorted().dedup();
-        let class = JobClass::copy(
-            locations.fold(0, |hash, id| hash.rotate_left(16) ^ id),
-            u64::MAX,
-            bytes,
-        );
+        let (route, class) = if neighbours.is_empty() {
+            // Plans on the same set of devices share a class.
+            let locations = moves.storages().map(|storage| storage.location()).sorted().dedup();
+            let devices = locations.fold(0, |hash: u64, id| hash.rotate_left(16) ^ id);
+            (route, JobClass::copy(devices, u64::MAX, bytes))
+        } else {
+            (Route::Network, JobClass::Remote)
+        };
+        let bytes = bytes + neighbours.iter().map(Neighbour::bytes).sum::<usize>();
         let with_streams = moves.storages().filter(|storage| !storage.streams.is_empty());
         Ok(Plan {
             spec: JobSpec { operation: moves.operation.name(), route, bytes, class, accesses },
             snapshots,
+            neighbours,
             pipelines: pipelines.into(),
             with_streams: with_streams
                 .cloned()
@@ -94,6 +98,28 @@ impl Core {
             app_queues: moves.app_queues.clone(),
             probes: router.probes,
         })
+    }
+
+    fn neighbours(&self, moves: &Moves) -> Result<Vec<Neighbour>> {
+        if moves.ranks.is_empty() {
+            return Ok(Vec::new());
+        }
+        let buffers: Arc<[_]> = moves.buffers.iter().cloned().collect();
+        let cargo = |rank: &RankMoves, direction: Direction| {
+            // The pieces of one tag stay in the order added.
+            let mut items = rank.items[direction.index()].clone();
+            if !items.is_sorted_by_key(|item| item.tag) {
+                Arc::make_mut(&mut items).sort_by_key(|item| item.tag);
+            }
+            let cargo = Cargo::new(direction, buffers.clone(), items)?;
+            let chunk = channel::chunk_len(cargo.len);
+            cargo.prepared(self.compression, chunk)
+        };
+        let neighbour = |rank: &RankMoves| {
+            let cargoes = [cargo(rank, Direction::Read)?, cargo(rank, Direction::Write)?];
+            Ok(Neighbour { channel: rank.channel.clone(), cargoes, compression: self.compression })
+        };
+        moves.ranks.iter().map(neighbour).collect()
     }
 }
 
@@ -122,12 +148,12 @@ impl Router<'_> {
                 alike[0].buffers.map(|buffer| moves.buffers[buffer as usize].location());
             pairs.entry(locations).or_default().pieces.extend(alike);
         }
-        for (one, _) in &moves.rects {
+        for (mv, _) in &moves.rects {
             pairs
-                .entry(one.storages.each_ref().map(|end| end.location()))
+                .entry(mv.storages.each_ref().map(|end| end.location()))
                 .or_default()
                 .rects
-                .push(one);
+                .push(mv);
         }
         let buffers = moves.buffers.iter().cloned().collect();
         pairs.into_values().map(|pair| self.pipeline(pair, moves, &buffers)).collect()
@@ -141,17 +167,17 @@ impl Router<'_> {
     ) -> Result<Pipeline> {
         batch::merge(&mut pieces);
         let total =
-            pieces.iter().map(|piece| piece.len).chain(rects.iter().map(|one| one.len())).sum();
+            pieces.iter().map(|piece| piece.len).chain(rects.iter().map(|mv| mv.len())).sum();
         let least = LONG_PIECE.min(self.core.pool().max_slot_len());
         let mut long: Vec<_> = pieces.extract_if(.., |piece| piece.len >= least).collect();
         if pieces.len() == 1 {
             long.append(&mut pieces);
         }
         let mut steps = self.pack(&pieces, buffers)?;
-        for one in long.iter().map(|piece| moves.move_of(piece)).chain(rects.into_iter().cloned()) {
-            let choice = self.for_move(&one, total)?;
-            let compressor = self.compressor(&one, &choice);
-            steps.push(Step::of(one, choice, compressor));
+        for mv in long.iter().map(|piece| moves.move_of(piece)).chain(rects.into_iter().cloned()) {
+            let choice = self.for_move(&mv, total)?;
+            let compressor = self.compressor(&mv, &choice);
+            steps.push(Step::of(mv, choice, compressor));
         }
         Ok(Pipeline::new(steps))
     }
@@ -178,17 +204,17 @@ impl Router<'_> {
     }
 
     /// `total` counts all the bytes that go between the same two locations.
-    fn for_move(&mut self, one: &Move, total: usize) -> Result<RouteChoice> {
-        let storages = one.storages.each_ref();
-        if one.is_linear() {
-            return self.linear(storages, one.len(), total);
+    fn for_move(&mut self, mv: &Move, total: usize) -> Result<RouteChoice> {
+        let storages = mv.storages.each_ref();
+        if mv.is_linear() {
+            return self.linear(storages, mv.len(), total);
         }
         let ends = |rects: [Rect; 2]| [0, 1].map(|end| ChunkEnd::rows(storages[end], rects[end]));
         let touches_host = storages.iter().any(|storage| storage.is_host());
         let chunking = if touches_host { Chunking::THREADED } else { Chunking::STAGED };
         let mut chunking = chunking.overlapped(total, self.core.pool().max_slot_len());
         // A chunk must not end within a pixel.
-        chunking.chunk -= chunking.chunk % one.pixel_size().unwrap_or(1);
-        self.packed(storages, ends(rect::cut(one.rects, chunking.chunk).1(0)), one.len(), chunking)
+        chunking.chunk -= chunking.chunk % mv.pixel_size().unwrap_or(1);
+        self.packed(storages, ends(rect::cut(mv.rects, chunking.chunk).1(0)), mv.len(), chunking)
     }
 }

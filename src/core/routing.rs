@@ -78,6 +78,13 @@ impl Core {
         self.ends(storages, direct, bytes, self.forced).0
     }
 
+    /// The route for contiguous bytes that are a part of some larger work. Any probe that could improve
+    /// it starts now.
+    pub fn route_between(&self, storages: [&Arc<Storage>; 2], bytes: usize) -> Result<RouteChoice> {
+        let mut router = Router::new(self, None);
+        router.linear(storages, bytes, bytes).inspect(|_| router.probes.start())
+    }
+
     /// What a copy would cost as things stand. One that would be refused costs infinity.
     pub fn seconds(&self, storages: [&Storage; 2], bytes: usize) -> f64 {
         let ends = self
@@ -116,15 +123,15 @@ impl<'a> Router<'a> {
     }
 
     /// How a move that has this choice is compressed, if it is. This builds the kernels.
-    pub fn compressor(&self, one: &Move, choice: &RouteChoice) -> Option<Compressor> {
-        let (mode, [src, dst]) = (self.core.compression, one.storages.each_ref().map(|end| &**end));
+    pub fn compressor(&self, mv: &Move, choice: &RouteChoice) -> Option<Compressor> {
+        let (mode, [src, dst]) = (self.core.compression, mv.storages.each_ref().map(|end| &**end));
         let element = src.element();
-        let applies = mode.applies_to(one.len())
+        let applies = mode.applies_to(mv.len())
             && choice.route == Route::Staged
-            && one.is_linear()
+            && mv.is_linear()
             && codec::can_use(src, Direction::Read, element)
             && codec::can_use(dst, Direction::Write, element);
-        applies.then(|| Compressor::new(mode, src, one.len(), self.core.tunings.speeds([src, dst])))
+        applies.then(|| Compressor::new(mode, src, mv.len(), self.core.tunings.speeds([src, dst])))
     }
 
     /// For `bytes` of rows or short pieces. `first` is their first chunk, whose kernels are built now

@@ -5,6 +5,7 @@ pub mod cache;
 pub mod cuda;
 pub mod info;
 pub mod list;
+pub mod mark;
 pub mod opencl;
 pub mod quirks;
 pub mod rect;

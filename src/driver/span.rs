@@ -86,6 +86,11 @@ impl Span<'_> {
         unsafe { std::slice::from_raw_parts(self.start, self.len) }.to_vec()
     }
 
+    pub fn copy_from_slice(self, bytes: &[u8]) {
+        // SAFETY: the slice is only read, during this call.
+        self.copy_from(unsafe { Span::new(bytes.as_ptr().cast_mut(), bytes.len()) });
+    }
+
     pub fn zero(self) {
         // SAFETY: the span is valid for `len` bytes and has a single writer.
         unsafe { self.start.write_bytes(0, self.len) };

@@ -2,15 +2,17 @@
 
 use std::cell::{Cell, RefCell};
 use std::ffi::{CStr, CString, c_char};
-use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use cl3::error_codes::{ClError, *};
+use cl3::error_codes::CL_SUCCESS;
 
 use super::cl_int;
-use crate::base::error::{About, Error, Result};
+use crate::base::error::{Error, Result};
 use crate::base::process;
+use crate::core::moves::MAX_MOVES;
 use crate::planner::route::Route;
+use crate::untyped::describe_error;
+use crate::untyped::header::clferry_piece;
 
 thread_local! {
     static LAST_ERROR: RefCell<CString> = RefCell::default();
@@ -21,35 +23,13 @@ thread_local! {
 /// Runs the body of an exported function.
 pub fn guard(body: impl FnOnce() -> Result<()>) -> cl_int {
     let outcome = catch_unwind(AssertUnwindSafe(body));
-    let Err(error) = outcome.unwrap_or_else(|panic| Err(Error::from_panic(&*panic))).in_bytes()
-    else {
+    let Err(error) = outcome.unwrap_or_else(|panic| Err(Error::from_panic(&*panic))) else {
         return CL_SUCCESS;
     };
-    let text = CString::new(error.to_string().replace('\0', " ")).unwrap_or_default();
+    let (code, text) = describe_error(error);
+    let text = CString::new(text.replace('\0', " ")).unwrap_or_default();
     let _ = LAST_ERROR.try_with(|last| last.replace(text));
-    code(&error)
-}
-
-fn code(error: &Error) -> cl_int {
-    match error {
-        Error::BadHandle { code, .. } | Error::Driver { code: code @ ..0, .. } => *code,
-        Error::Damaged { cause, .. } => code(cause),
-        Error::Overlap { .. } => CL_MEM_COPY_OVERLAP,
-        Error::OutOfBounds { .. }
-        | Error::Overflow { .. }
-        | Error::LengthMismatch { .. }
-        | Error::MessageLength { .. }
-        | Error::Limit { what: "pieces", .. }
-        | Error::Invalid(_) => CL_INVALID_VALUE,
-        Error::TooLarge { .. } => CL_INVALID_BUFFER_SIZE,
-        Error::RouteUnavailable { .. } | Error::InUse { .. } | Error::Forked => {
-            CL_INVALID_OPERATION
-        }
-        Error::Closure(cause) if let Some(code) = cause.downcast_ref::<ClError>() => code.0,
-        Error::NoLoader | Error::NoDriver => CL_DEVICE_NOT_FOUND,
-        Error::OutOfHostMemory { .. } => CL_OUT_OF_HOST_MEMORY,
-        _ => CL_OUT_OF_RESOURCES,
-    }
+    code
 }
 
 pub fn note_transfer(route: Route, link_bytes: usize) {
@@ -123,23 +103,13 @@ pub unsafe fn destroy<T>(object: *mut T) {
     }
 }
 
-pub fn print(text: impl std::fmt::Display) {
-    let _ = writeln!(std::io::stderr(), "clferry: {text}");
-}
-
-/// A C program has no logger of its own to show our warnings.
-pub fn log_to_stderr() {
-    struct Stderr;
-    impl log::Log for Stderr {
-        fn enabled(&self, _: &log::Metadata<'_>) -> bool {
-            true
-        }
-        fn log(&self, record: &log::Record<'_>) {
-            print(record.args());
-        }
-        fn flush(&self) {}
+/// The array of pieces that a call was given.
+pub unsafe fn piece_list<'a>(
+    pieces: *const clferry_piece,
+    count: usize,
+) -> Result<&'a [clferry_piece]> {
+    if count > MAX_MOVES {
+        return Err(Error::Limit { what: "pieces", count, limit: MAX_MOVES });
     }
-    if log::set_logger(&Stderr).is_ok() {
-        log::set_max_level(log::LevelFilter::Warn);
-    }
+    unsafe { array(pieces, count, "pieces") }
 }

@@ -7,6 +7,7 @@ use super::engine::clferry_engine;
 use super::{cl_command_queue, cl_event, cl_int, cl_mem, cl_uint};
 use crate::base::error::Error;
 use crate::interop::RawEnd;
+use crate::untyped::BlockingCall;
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn clferry_copy(
@@ -23,8 +24,8 @@ unsafe extern "C" fn clferry_copy(
     let dst = RawEnd { queue: dst_queue, mem: dst, offset: dst_offset };
     guard(|| unsafe {
         let ferry = clferry_engine::at(engine)?;
-        let (plan, queues) = ferry.engine.prepare_raw(src, dst, size)?;
-        ferry.run(&queues, plan)
+        let (plan, queues) = ferry.untyped.typed.prepare_raw(src, dst, size)?;
+        ferry.run(BlockingCall { plan, queues: queues.into() })
     })
 }
 
@@ -53,7 +54,7 @@ unsafe extern "C" fn clferry_enqueue_copy(
         ferry.take_failure()?;
         let wait_list = array(wait_list, num_events as usize, "wait_list")?;
         let enqueued =
-            ferry.engine.enqueue_reporting(src, dst, size, wait_list, ferry.on_failure())?;
+            ferry.untyped.typed.enqueue_reporting(src, dst, size, wait_list, ferry.on_failure())?;
         note_transfer(enqueued.transfer.job.spec.route, size);
         ferry.remember(enqueued.transfer.clone());
         if !event.is_null() {

@@ -5,32 +5,14 @@ use std::ffi::c_void;
 use super::boundary::guard;
 use super::engine::clferry_engine;
 use super::{cl_command_queue, cl_int, cl_mem, cl_ulong};
-use crate::api::buffer::extent::Extent;
-use crate::api::engine::Engine;
 use crate::base::error::{About, DESTINATION, Result, SOURCE};
 use crate::core::moves::Move;
 use crate::interop::{Queue, RawEnd};
+use crate::memory::region::Region;
+use crate::untyped::places::adopt_cuda;
 
-#[cfg(feature = "cuda")]
-pub unsafe fn adopt(
-    engine: &Engine,
-    stream: *mut c_void,
-    address: cl_ulong,
-    size: usize,
-) -> Result<Extent> {
-    unsafe { engine.adopt_cuda::<u8>(address, size, stream) }.map(|buffer| buffer.extent)
-}
-
-#[cfg(not(feature = "cuda"))]
-pub unsafe fn adopt(_: &Engine, _: *mut c_void, _: cl_ulong, _: usize) -> Result<Extent> {
-    let problem = "a CUDA pointer was given, but this library was built without the feature `cuda`";
-    Err(crate::base::error::Error::bad_handle(cl3::error_codes::CL_INVALID_OPERATION, problem))
-}
-
-fn copy(ferry: &clferry_engine, queues: &[Queue], src: &Extent, dst: &Extent) -> Result<()> {
-    ferry.after(queues, || {
-        ferry.engine.0.copy_and_wait("copy", Move::linear(&src.region, &dst.region))
-    })
+fn copy(ferry: &clferry_engine, queues: &[Queue], src: &Region, dst: &Region) -> Result<()> {
+    ferry.after(queues, || ferry.untyped.typed.0.copy_and_wait("copy", Move::linear(src, dst)))
 }
 
 #[unsafe(no_mangle)]
@@ -44,8 +26,8 @@ unsafe extern "C" fn clferry_copy_cuda(
 ) -> cl_int {
     guard(|| unsafe {
         let ferry = clferry_engine::at(engine)?;
-        let src = adopt(&ferry.engine, src_stream, src, size).about(SOURCE)?;
-        let dst = adopt(&ferry.engine, dst_stream, dst, size).about(DESTINATION)?;
+        let src = adopt_cuda(&ferry.untyped.typed, src_stream, src, size).about(SOURCE)?;
+        let dst = adopt_cuda(&ferry.untyped.typed, dst_stream, dst, size).about(DESTINATION)?;
         copy(ferry, &[], &src, &dst)
     })
 }
@@ -62,13 +44,13 @@ unsafe extern "C" fn clferry_copy_from_cuda(
 ) -> cl_int {
     guard(|| unsafe {
         let ferry = clferry_engine::at(engine)?;
-        let src = adopt(&ferry.engine, src_stream, src, size).about(SOURCE)?;
+        let src = adopt_cuda(&ferry.untyped.typed, src_stream, src, size).about(SOURCE)?;
         let (queue, dst) = RawEnd { queue: dst_queue, mem: dst, offset: dst_offset }.adopt(
-            &ferry.engine,
+            &ferry.untyped.typed,
             size,
             DESTINATION,
         )?;
-        copy(ferry, &[queue], &src, &dst.extent)
+        copy(ferry, &[queue], &src, &dst)
     })
 }
 
@@ -85,11 +67,11 @@ unsafe extern "C" fn clferry_copy_to_cuda(
     guard(|| unsafe {
         let ferry = clferry_engine::at(engine)?;
         let (queue, src) = RawEnd { queue: src_queue, mem: src, offset: src_offset }.adopt(
-            &ferry.engine,
+            &ferry.untyped.typed,
             size,
             SOURCE,
         )?;
-        let dst = adopt(&ferry.engine, dst_stream, dst, size).about(DESTINATION)?;
-        copy(ferry, &[queue], &src.extent, &dst)
+        let dst = adopt_cuda(&ferry.untyped.typed, dst_stream, dst, size).about(DESTINATION)?;
+        copy(ferry, &[queue], &src, &dst)
     })
 }

@@ -14,13 +14,13 @@ use crate::base::process;
 use crate::base::sync::lock;
 use crate::core::moves::Move;
 use crate::core::plan::Plan;
-use crate::ffi::places::PinnedMemory;
 use crate::interop::Queue;
 use crate::memory::registry;
 use crate::planner::compression::Compression;
 use crate::planner::route::Route;
 use crate::schedule::Report;
 use crate::schedule::transfer::Transfer;
+use crate::untyped::{self, BlockingCall, log_to_stderr, print};
 
 const CLFERRY_PINNED_BUDGET: cl_ulong = 1;
 const CLFERRY_TIMEOUT_MS: cl_ulong = 2;
@@ -40,8 +40,7 @@ const CLFERRY_COMPRESS_AUTO: cl_ulong = 1;
 const CLFERRY_COMPRESS_ALWAYS: cl_ulong = 2;
 
 pub struct clferry_engine {
-    pub engine: Engine,
-    pub pinned: Arc<PinnedMemory>,
+    pub untyped: untyped::Engine,
     enqueued: Mutex<Vec<Transfer>>,
     /// The first failure of an enqueued copy that no call has returned yet.
     failure: Arc<Mutex<Option<Error>>>,
@@ -54,12 +53,12 @@ impl clferry_engine {
     }
 
     pub fn prepare_copy(&self, one: Move) -> Result<Plan> {
-        self.engine.0.prepare_one("copy", one, self.engine.0.forced)
+        self.untyped.typed.0.prepare_one("copy", one, self.untyped.typed.0.forced)
     }
 
     /// Runs a blocking call's plan after the earlier work in its queues.
-    pub fn run(&self, queues: &[Queue], plan: Plan) -> Result<()> {
-        self.after(queues, || self.engine.0.run(plan)?.wait())
+    pub fn run(&self, BlockingCall { plan, queues }: BlockingCall) -> Result<()> {
+        self.after(&queues, || self.untyped.typed.0.run(plan)?.wait())
     }
 
     /// If an enqueued copy has failed, that is reported in place of `transfer`, which may have been
@@ -85,7 +84,7 @@ impl clferry_engine {
         move |error| {
             // The exit handler prints one line for all the copies that it cancels.
             if !(matches!(error, Error::Cancelled) && Stage::Cancelling.is_reached()) {
-                boundary::print(error);
+                print(error);
             }
             lock(&failure).get_or_insert_with(|| error.clone());
         }
@@ -137,7 +136,7 @@ unsafe extern "C" fn clferry_create_with(
 ) -> cl_int {
     guard(|| unsafe {
         let made = result(engine, "engine")?;
-        boundary::log_to_stderr();
+        log_to_stderr();
         let (mut builder, mut option) = (Engine::builder(), options);
         while !option.is_null() && *option != 0 {
             builder = set(builder, *option, *option.add(1))?;
@@ -145,8 +144,7 @@ unsafe extern "C" fn clferry_create_with(
         }
         let (engine, enqueued, failure) = (builder.build()?, Mutex::default(), Arc::default());
         *made = Box::into_raw(Box::new(clferry_engine {
-            engine,
-            pinned: Arc::default(),
+            untyped: untyped::Engine::new(engine),
             enqueued,
             failure,
         }));
@@ -180,7 +178,7 @@ unsafe extern "C" fn clferry_forget_context(
     context: cl_context,
 ) -> cl_int {
     guard(|| {
-        let engine = &unsafe { clferry_engine::at(engine) }?.engine;
+        let engine = &unsafe { clferry_engine::at(engine) }?.untyped.typed;
         if context.is_null() {
             let code = cl3::error_codes::CL_INVALID_CONTEXT;
             return Err(Error::bad_handle(code, "the context is null"));
@@ -197,7 +195,7 @@ unsafe extern "C" fn clferry_calibrate(
     dst_queue: cl_command_queue,
 ) -> cl_int {
     guard(|| unsafe {
-        let engine = &clferry_engine::at(engine)?.engine;
+        let engine = &clferry_engine::at(engine)?.untyped.typed;
         let (from, to) = (
             engine.adopt_queue(src_queue).about(SOURCE)?,
             engine.adopt_queue(dst_queue).about(DESTINATION)?,
@@ -215,7 +213,7 @@ unsafe extern "C" fn clferry_alloc(
     mem: *mut cl_mem,
 ) -> cl_int {
     guard(|| unsafe {
-        let (made, engine) = (result(mem, "mem")?, &clferry_engine::at(engine)?.engine);
+        let (made, engine) = (result(mem, "mem")?, &clferry_engine::at(engine)?.untyped.typed);
         let queue = engine.adopt_queue(queue)?;
         let peer = (!peer_queue.is_null())
             .then(|| engine.adopt_queue(peer_queue))

@@ -1,77 +1,24 @@
 //! Exchanges, and the decomposed grids whose halos they fill.
 
-use std::array;
 use std::ffi::{c_char, c_double};
 use std::ptr::NonNull;
-use std::sync::Mutex;
 use std::time::Duration;
 
-use super::boundary::{array, guard, result};
-use super::places::piece_list;
-use super::{boundary, cl_bool, cl_int, cl_uint};
-use crate::api::exchange::add_halo_moves;
-use crate::base::error::{About, Error, Result};
+use super::boundary::{self, array, guard, piece_list, reference, result, store, triple};
+use super::engine::clferry_engine;
+use super::{cl_bool, cl_int, cl_uint};
+use crate::base::error::{Error, Result};
 use crate::base::process;
-use crate::base::sync::lock;
-use crate::base::units::mul;
 use crate::core::exchange::Exchange;
-use crate::core::moves::Moves;
-use crate::ffi::boundary::{reference, store};
-use crate::ffi::engine::clferry_engine;
-use crate::ffi::places::{Places, clferry_piece, clferry_place, clferry_rect};
-use crate::planner::halo::Decomposition;
 use crate::schedule::Report;
+use crate::untyped::header::*;
+use crate::untyped::{self, grid_block};
 
-const CLFERRY_CANCELLED: cl_int = -9000;
+pub type clferry_exchange = untyped::Exchange;
 
-pub struct clferry_exchange {
-    pub(super) exchange: Exchange,
-    places: Mutex<Places>,
-}
-
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct clferry_grid {
-    size: [usize; 3],
-    pub(super) blocks: [usize; 3],
-    halo: [usize; 3],
-    pub(super) periodic: [cl_bool; 3],
-    corners: cl_bool,
-}
-
-impl clferry_exchange {
-    pub(super) unsafe fn at<'a>(exchange: *mut Self) -> Result<&'a Self> {
-        process::refuse_if_forked()?;
-        unsafe { reference(exchange, "exchange") }
-    }
-
-    fn add(&self, add: impl FnOnce(&mut Places, &mut Moves) -> Result<()>) -> Result<()> {
-        self.add_with(|places| self.exchange.add(|moves| add(places, moves)))
-    }
-
-    /// If `add` succeeds, each run follows the queues that it has named.
-    pub(super) fn add_with(&self, add: impl FnOnce(&mut Places) -> Result<()>) -> Result<()> {
-        let places = &mut *lock(&self.places);
-        let known = places.queues.len();
-        add(places).inspect_err(|_| places.forget_queues_from(known))?;
-        self.exchange.add(|moves| {
-            places.queues[known..].iter().for_each(|queue| moves.add_queue(&queue.queue));
-            Ok(())
-        })
-    }
-}
-
-pub(super) unsafe fn decomposition(grid: *const clferry_grid) -> Result<Decomposition> {
-    let grid = unsafe { reference(grid, "grid") }?;
-    // C fills in zeros for the axes that an initialiser leaves out.
-    let size = [grid.size[0], grid.size[1].max(1), grid.size[2].max(1)];
-    let halo = array::from_fn(|axis| if grid.size[axis] == 0 { 0 } else { grid.halo[axis] });
-    let made = Decomposition::new(size, grid.blocks.map(|count| count.max(1)), halo)?;
-    Ok(made.periodic(grid.periodic.map(|flag| flag != 0)).corners(grid.corners != 0))
-}
-
-pub(super) fn check_cell_size(bytes: usize) -> Result<()> {
-    if bytes > 0 { Ok(()) } else { Err(Error::Invalid("the size of a cell is 0".into())) }
+pub unsafe fn exchange_at<'a>(exchange: *mut clferry_exchange) -> Result<&'a clferry_exchange> {
+    process::refuse_if_forked()?;
+    unsafe { reference(exchange, "exchange") }
 }
 
 /// As `guard`, for a call that tells how a run ended.
@@ -92,8 +39,7 @@ unsafe extern "C" fn clferry_exchange_create(
 ) -> cl_int {
     guard(|| unsafe {
         let (made, ferry) = (result(exchange, "exchange")?, clferry_engine::at(engine)?);
-        let (exchange, places) = (Exchange::new(&ferry.engine.0), Places::lasting(ferry).into());
-        *made = Box::into_raw(Box::new(clferry_exchange { exchange, places }));
+        *made = Box::into_raw(Box::new(untyped::Exchange::new(&ferry.untyped)));
         Ok(())
     })
 }
@@ -104,10 +50,7 @@ unsafe extern "C" fn clferry_exchange_add(
     pieces: *const clferry_piece,
     count: usize,
 ) -> cl_int {
-    guard(|| unsafe {
-        clferry_exchange::at(exchange)?
-            .add(|places, moves| places.add_pieces(moves, piece_list(pieces, count)?))
-    })
+    guard(|| unsafe { exchange_at(exchange)?.add(piece_list(pieces, count)?) })
 }
 
 #[unsafe(no_mangle)]
@@ -118,8 +61,11 @@ unsafe extern "C" fn clferry_exchange_add_rect(
     region: *const usize,
 ) -> cl_int {
     guard(|| unsafe {
-        clferry_exchange::at(exchange)?
-            .add(|places, moves| moves.add(places.rect_move([src, dst], region)?))
+        exchange_at(exchange)?.add_rect(
+            reference(src, "src")?,
+            reference(dst, "dst")?,
+            triple(region, "region")?,
+        )
     })
 }
 
@@ -131,8 +77,11 @@ unsafe extern "C" fn clferry_exchange_add_image(
     region: *const usize,
 ) -> cl_int {
     guard(|| unsafe {
-        clferry_exchange::at(exchange)?
-            .add(|places, moves| moves.add(places.image_move([src, dst], region)?))
+        exchange_at(exchange)?.add_image(
+            reference(src, "src")?,
+            reference(dst, "dst")?,
+            triple(region, "region")?,
+        )
     })
 }
 
@@ -144,24 +93,8 @@ unsafe extern "C" fn clferry_exchange_add_halos(
     blocks: *const clferry_place,
 ) -> cl_int {
     guard(|| unsafe {
-        let (own, grid) = (clferry_exchange::at(exchange)?, decomposition(grid)?);
-        check_cell_size(cell_size)?;
-        let blocks = array(blocks, grid.blocks().len(), "blocks")?.iter().zip(grid.blocks());
-        own.add(|places, moves| {
-            let extents = blocks.enumerate().map(|(number, (place, block))| {
-                let bytes = mul(block.padded.iter().product(), cell_size);
-                bytes
-                    .and_then(|bytes| places.extent(place, bytes))
-                    .about(format_args!("block {number}"))
-            });
-            add_halo_moves(
-                moves,
-                &own.exchange.core,
-                &grid,
-                &extents.collect::<Result<Vec<_>>>()?,
-                cell_size,
-            )
-        })
+        exchange_at(exchange)?
+            .add_halos(reference(grid, "grid")?, cell_size, |count| array(blocks, count, "blocks"))
     })
 }
 
@@ -173,30 +106,26 @@ unsafe extern "C" fn clferry_grid_block(
     size: *mut usize,
 ) -> cl_int {
     guard(|| unsafe {
-        let grid = decomposition(grid)?;
-        let count = grid.blocks().len();
-        if block >= count {
-            return Err(Error::Invalid(format!("a grid of {count} blocks has no block {block}")));
-        }
-        store(origin.cast(), grid.block(block).origin);
-        store(size.cast(), grid.block(block).size);
+        let found = grid_block(reference(grid, "grid")?, block)?;
+        store(origin.cast(), found.origin);
+        store(size.cast(), found.size);
         Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn clferry_exchange_start(exchange: *mut clferry_exchange) -> cl_int {
-    guard(|| unsafe { clferry_exchange::at(exchange) }?.exchange.start())
+    guard(|| unsafe { exchange_at(exchange) }?.runs.start())
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn clferry_exchange_wait(exchange: *mut clferry_exchange) -> cl_int {
-    guard_outcome(|| unsafe { clferry_exchange::at(exchange) }?.exchange.wait().map(Some))
+    guard_outcome(|| unsafe { exchange_at(exchange) }?.runs.wait().map(Some))
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn clferry_exchange_run(exchange: *mut clferry_exchange) -> cl_int {
-    guard_outcome(|| unsafe { clferry_exchange::at(exchange) }?.exchange.run().map(Some))
+    guard_outcome(|| unsafe { exchange_at(exchange) }?.runs.run().map(Some))
 }
 
 #[unsafe(no_mangle)]
@@ -214,8 +143,8 @@ unsafe extern "C" fn clferry_exchange_wait_for(
     ended: *mut cl_bool,
 ) -> cl_int {
     unsafe {
-        wait_with(exchange, ended, |own| {
-            own.wait_timeout(Duration::from_millis(milliseconds.into()))
+        wait_with(exchange, ended, |exchange| {
+            exchange.wait_timeout(Duration::from_millis(milliseconds.into()))
         })
     }
 }
@@ -226,11 +155,9 @@ unsafe fn wait_with(
     wait: impl FnOnce(&Exchange) -> Option<Result<Report>>,
 ) -> cl_int {
     guard_outcome(|| unsafe {
-        let (own, ended) = (
-            clferry_exchange::at(exchange)?,
-            NonNull::new(ended).ok_or_else(|| boundary::null("ended"))?,
-        );
-        let outcome = wait(&own.exchange);
+        let (exchange, ended) =
+            (exchange_at(exchange)?, NonNull::new(ended).ok_or_else(|| boundary::null("ended"))?);
+        let outcome = wait(&exchange.runs);
         ended.write(outcome.is_some().into());
         outcome.transpose()
     })
@@ -238,7 +165,7 @@ unsafe fn wait_with(
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn clferry_exchange_cancel(exchange: *mut clferry_exchange) -> cl_int {
-    guard(|| unsafe { clferry_exchange::at(exchange) }.map(|own| own.exchange.cancel()))
+    guard(|| unsafe { exchange_at(exchange) }.map(|exchange| exchange.runs.cancel()))
 }
 
 #[unsafe(no_mangle)]
@@ -249,7 +176,7 @@ unsafe extern "C" fn clferry_exchange_report(
     seconds: *mut c_double,
 ) -> cl_int {
     guard_outcome(|| unsafe {
-        let report = clferry_exchange::at(exchange)?.exchange.outcome()?;
+        let report = exchange_at(exchange)?.runs.outcome()?;
         store(route, report.route.c_name().as_ptr());
         store(bytes, report.bytes);
         store(seconds, (report.elapsed.saturating_sub(report.queued)).as_secs_f64());

@@ -36,7 +36,7 @@ unsafe extern "C" fn clferry_feed_create(
     feed: *mut *mut clferry_feed,
 ) -> cl_int {
     guard(|| unsafe {
-        let (made, engine) = (result(feed, "feed")?, &clferry_engine::at(engine)?.engine);
+        let (made, engine) = (result(feed, "feed")?, &clferry_engine::at(engine)?.untyped.typed);
         let (fill, user_data) =
             (fill.ok_or_else(|| boundary::null("fill"))?, user_data.expose_provenance());
         let queue = engine.adopt_queue(queue)?;

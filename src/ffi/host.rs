@@ -6,10 +6,8 @@ use std::ptr;
 use super::boundary::{guard, result};
 use super::engine::clferry_engine;
 use super::{boundary, cl_command_queue, cl_int, cl_mem};
-use crate::api::buffer::HostBuffer;
 use crate::base::direction::Direction;
-use crate::base::error::{About, ENDS, Error, Result};
-use crate::base::sync::lock;
+use crate::base::error::{About, ENDS, Result};
 use crate::core::moves::Move;
 use crate::driver::span::Span;
 use crate::interop::RawEnd;
@@ -22,16 +20,17 @@ unsafe fn copy_host(
     size: usize,
     direction: Direction,
 ) -> Result<()> {
-    let (queue, buffer) = unsafe { end.adopt(&ferry.engine, size, ENDS[direction.index()]) }?;
+    let (queue, region) =
+        unsafe { end.adopt(&ferry.untyped.typed, size, ENDS[direction.index()]) }?;
     let host = match (host.is_null(), size) {
         (false, _) => Ok(host),
         // An empty `std::vector` gives this.
         (true, 0) => Ok(ptr::dangling_mut()),
         (true, _) => Err(boundary::null("host pointer")),
     };
-    let found = host.and_then(|host| Ok((host, ferry.pinned.find(host.addr(), size)?)));
+    let found = host.and_then(|host| Ok((host, ferry.untyped.pinned.find(host.addr(), size)?)));
     let (host, pinned) = found.about(ENDS[direction.opposite().index()])?;
-    let (core, region) = (&ferry.engine.0, &buffer.extent.region);
+    let (core, region) = (&ferry.untyped.typed.0, &region);
     ferry.after(&[queue], || match pinned {
         Some(pinned) if direction.is_write() => {
             core.copy_and_wait("upload", Move::linear(&pinned.region, region))
@@ -78,23 +77,12 @@ unsafe extern "C" fn clferry_alloc_host(
 ) -> cl_int {
     guard(|| unsafe {
         let (made, ferry) = (result(host, "host")?, clferry_engine::at(engine)?);
-        let queue = ferry.engine.adopt_queue(queue)?;
-        let buffer = HostBuffer::for_app(queue.device(), size.max(1))?;
-        *made = buffer.start().cast();
-        lock(&ferry.pinned.0).insert(*made as usize, buffer);
+        *made = ferry.untyped.alloc_host(queue, size)?;
         Ok(())
     })
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn clferry_free_host(engine: *mut clferry_engine, host: *mut c_void) -> cl_int {
-    guard(|| {
-        let freed = lock(&unsafe { clferry_engine::at(engine) }?.pinned.0).remove(&(host as usize));
-        match freed {
-            None if !host.is_null() => {
-                Err(Error::Invalid("this pointer is not from clferry_alloc_host".into()))
-            }
-            _ => Ok(()),
-        }
-    })
+    guard(|| unsafe { clferry_engine::at(engine) }?.untyped.free_host(host.addr()))
 }

@@ -13,7 +13,6 @@ mod feed;
 mod host;
 #[cfg(target_os = "linux")]
 mod mpi;
-mod places;
 mod replica;
 mod shapes;
 mod version;

@@ -46,7 +46,7 @@ unsafe extern "C" fn clferry_replica_create(
 ) -> cl_int {
     guard(|| unsafe {
         let (made, engine) =
-            (result(replica, "replica")?, clferry_engine::at(engine)?.engine.clone());
+            (result(replica, "replica")?, clferry_engine::at(engine)?.untyped.typed.clone());
         let state = State { replica: engine.replica(size)?, queues: Vec::new(), engine };
         *made = Box::into_raw(Box::new(clferry_replica(state.into())));
         Ok(())

@@ -1,13 +1,13 @@
 //! Rectangles, images and batches, whose ends are an app's buffers or host memory.
 
-use super::boundary::{guard, triple};
-use super::places::piece_list;
+use super::boundary::{guard, piece_list, reference, triple};
 use super::{cl_command_queue, cl_int, cl_mem};
 use crate::api::image::{self, ImageEnd};
 use crate::base::error::{About, DESTINATION, Error, SOURCE};
 use crate::core::moves::{Moves, Operation};
 use crate::ffi::engine::clferry_engine;
-use crate::ffi::places::{Places, clferry_piece, clferry_rect};
+use crate::untyped::BlockingCall;
+use crate::untyped::header::{clferry_piece, clferry_rect};
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn clferry_copy_rect(
@@ -18,9 +18,12 @@ unsafe extern "C" fn clferry_copy_rect(
 ) -> cl_int {
     guard(|| unsafe {
         let ferry = clferry_engine::at(engine)?;
-        let mut places = Places::new(ferry);
-        let plan = ferry.prepare_copy(places.rect_move([src, dst], region)?)?;
-        ferry.run(&places.queues, plan)
+        let mut places = ferry.untyped.places();
+        let plan = ferry.prepare_copy(places.rect_move(
+            [reference(src, "src")?, reference(dst, "dst")?],
+            triple(region, "region")?,
+        )?)?;
+        ferry.run(BlockingCall { plan, queues: places.queues })
     })
 }
 
@@ -32,14 +35,18 @@ unsafe extern "C" fn clferry_copy_batch(
 ) -> cl_int {
     guard(|| unsafe {
         let (ferry, pieces) = (clferry_engine::at(engine)?, piece_list(pieces, count)?);
-        let (mut moves, mut places) = (Moves::new(Operation::Batch), Places::new(ferry));
+        let (mut moves, mut places) = (Moves::new(Operation::Batch), ferry.untyped.places());
         places.add_pieces(&mut moves, pieces)?;
-        if let Some(index) =
-            pieces.iter().position(|piece| piece.src.mem.is_null() && piece.dst.mem.is_null())
+        if let Some(index) = pieces
+            .iter()
+            .position(|piece| piece.size > 0 && piece.src.mem.is_null() && piece.dst.mem.is_null())
         {
             return Err(Error::Invalid(format!("piece {index}: both ends are host memory")));
         }
-        ferry.run(&places.queues, ferry.engine.0.prepare(&moves)?)
+        ferry.run(BlockingCall {
+            plan: ferry.untyped.typed.0.prepare(&moves)?,
+            queues: places.queues,
+        })
     })
 }
 
@@ -56,7 +63,7 @@ unsafe extern "C" fn clferry_copy_image(
 ) -> cl_int {
     guard(|| unsafe {
         let ferry = clferry_engine::at(engine)?;
-        let mut places = Places::new(ferry);
+        let mut places = ferry.untyped.places();
         let mut image = |queue, mem, origin| {
             let object = places.memory_object(queue, mem)?.clone();
             image::require_image(&object).map(|()| (object, origin))
@@ -64,8 +71,8 @@ unsafe extern "C" fn clferry_copy_image(
         let src = image(src_queue, src, triple(src_origin, "src_origin")?).about(SOURCE)?;
         let dst = image(dst_queue, dst, triple(dst_origin, "dst_origin")?).about(DESTINATION)?;
         let ends = [&src, &dst].map(|(image, origin)| ImageEnd::in_image(image, *origin));
-        let one = ImageEnd::move_between(&ferry.engine.0, ends, triple(region, "region")?)?;
-        ferry.run(&places.queues, ferry.prepare_copy(one)?)
+        let one = ImageEnd::move_between(&ferry.untyped.typed.0, ends, triple(region, "region")?)?;
+        ferry.run(BlockingCall { plan: ferry.prepare_copy(one)?, queues: places.queues })
     })
 }
 
@@ -78,8 +85,11 @@ unsafe extern "C" fn clferry_copy_image_rect(
 ) -> cl_int {
     guard(|| unsafe {
         let ferry = clferry_engine::at(engine)?;
-        let mut places = Places::new(ferry);
-        let plan = ferry.prepare_copy(places.image_move([src, dst], region)?)?;
-        ferry.run(&places.queues, plan)
+        let mut places = ferry.untyped.places();
+        let plan = ferry.prepare_copy(places.image_move(
+            [reference(src, "src")?, reference(dst, "dst")?],
+            triple(region, "region")?,
+        )?)?;
+        ferry.run(BlockingCall { plan, queues: places.queues })
     })
 }

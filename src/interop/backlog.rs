@@ -1,4 +1,4 @@
-//! Keeps few fences in an app's queue, on drivers that slow down with each command held there.
+//! Counts the fences in an app's queue, and keeps them few on drivers that slow down with each command held there.
 
 use std::sync::{Condvar, LazyLock, Mutex, PoisonError};
 use std::time::{Duration, Instant};
@@ -22,13 +22,17 @@ static BACKLOGS: LazyLock<Mutex<FxHashMap<usize, Backlog>>> = LazyLock::new(Mute
 static MOVED: Condvar = Condvar::new();
 
 /// Counts one fence against the limit of each of its queues, until it drops.
-pub struct Permit(SmallVec<[usize; 2]>);
+pub struct Permit {
+    queues: SmallVec<[usize; 2]>,
+    is_first: bool,
+}
 
 impl Permit {
     /// Waits until each queue has room, or has stopped moving.
     pub fn wait_for(queues: &[Queue]) -> Self {
-        let limited = queues.iter().filter_map(|queue| {
-            Some((queue.queue.raw() as usize, queue.device().info().quirks.max_barriers?))
+        let limited = queues.iter().map(|queue| {
+            let max = queue.device().info().quirks.max_barriers.unwrap_or(usize::MAX);
+            (queue.queue.raw() as usize, max)
         });
         let mut backlogs = lock(&BACKLOGS);
         loop {
@@ -39,19 +43,25 @@ impl Permit {
             let Some(time) = limited.clone().find_map(time_left) else { break };
             backlogs = MOVED.wait_timeout(backlogs, time).unwrap_or_else(PoisonError::into_inner).0;
         }
+        let is_first = limited.clone().all(|(queue, _)| !backlogs.contains_key(&queue));
         let join = |(queue, _)| {
             let empty = || Backlog { fences: 0, moved: Instant::now() };
             backlogs.entry(queue).or_insert_with(empty).fences += 1;
             queue
         };
-        Self(limited.map(join).collect())
+        Self { queues: limited.map(join).collect(), is_first }
+    }
+
+    /// Whether the queues had no other fence.
+    pub fn is_first(&self) -> bool {
+        self.is_first
     }
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
         let mut backlogs = lock(&BACKLOGS);
-        for queue in &self.0 {
+        for queue in &self.queues {
             if let Some(Backlog { fences: fences @ 2.., .. }) = backlogs.remove(queue) {
                 backlogs.insert(*queue, Backlog { fences: fences - 1, moved: Instant::now() });
             }

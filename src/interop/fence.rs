@@ -1,89 +1,102 @@
-//! Makes a transfer act like a command in an app's queues, without blocking the caller.
+//! Makes a plan act like a command in an app's queues, without blocking the caller.
 //!
 //! A marker in each queue tells us when the app's earlier work has ended, and a barrier on a user
-//! event holds its later work until the transfer has.
+//! event holds its later work until the job has. The markers go in before the job takes its place in
+//! the order, and the barriers after. So a job only ever waits for the barriers of earlier jobs, and
+//! threads that share queues form no cycle.
 
 use std::sync::{Arc, Mutex};
-use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::base::error::{Error, Result};
-use crate::base::exit::{BarrierPermit, Stage};
+use crate::base::exit::BarrierPermit;
 use crate::base::sync::lock;
+use crate::base::units::MIB;
 use crate::core::Core;
-use crate::core::gate::Gate;
+use crate::core::plan::Plan;
+use crate::driver::mark::Mark;
 use crate::driver::opencl::{Event, UserEvent};
 use crate::interop::Queue;
 use crate::interop::backlog::Permit;
 use crate::memory::access::Access;
 use crate::memory::registry;
+use crate::schedule::Launch;
 use crate::schedule::transfer::Transfer;
 
-/// What is kept until the transfer has ended. Fields drop in order, so the barriers open first.
+/// Holding a queue with a barrier and opening it again takes about 0.6 ms. So the caller waits for a copy
+/// of up to this length: briefly for its queues to turn out idle, and then a little longer for its end.
+const SHORT_COPY: usize = MIB;
+const MARKER_WAIT: Duration = Duration::from_micros(100);
+const COPY_WAIT: Duration = Duration::from_micros(500);
+
+/// What is kept until the job has ended. Fields drop in order, so the barriers open first.
 struct Barriers {
-    user_events: Vec<UserEvent>,
-    _permit: Permit,
+    user_events: Mutex<Vec<UserEvent>>,
+    permit: Permit,
     queues: Vec<Queue>,
     _exit_permit: BarrierPermit,
 }
 
-/// Returns the transfer, and the event of the barrier in the last of `queues`. `on_failure` runs
-/// before the barriers open.
+impl Barriers {
+    /// Returns the event of the barrier in the last queue.
+    fn close(&self) -> Result<Event> {
+        let mut last = None;
+        for queue in &self.queues {
+            let user_event = UserEvent::new(&queue.device().context)?;
+            last = Some(queue.queue.barrier(&user_event)?);
+            lock(&self.user_events).push(user_event);
+        }
+        Ok(last.expect("there is a queue"))
+    }
+}
+
+/// Submits the plan behind the `awaited` events and the earlier work in the queues, which are retained.
+/// Returns the transfer, and an event of the last queue that completes once that has ended. `on_failure`
+/// runs before the barriers open.
 pub fn enqueue(
-    core: &Arc<Core>,
+    core: &Core,
     exit_permit: BarrierPermit,
-    mut gate: Gate,
+    mut plan: Plan,
+    awaited: Vec<Event>,
     mut queues: Vec<Queue>,
     on_failure: impl FnOnce(&Error) + Send + 'static,
 ) -> Result<(Transfer, Event)> {
-    // Two threads that interleaved their markers and barriers could each wait behind the other's.
-    static FENCING: Mutex<()> = Mutex::new(());
     queues.dedup_by_key(|queue| queue.queue.raw());
     // The fences of one queue end in order, so they are ordered here too and only the first is polled.
-    let spec = gate.spec(queues.iter().map(place_in_queue).collect());
-    let _permit = Permit::wait_for(&queues);
-    let mut barriers =
-        Barriers { user_events: Vec::new(), _permit, queues, _exit_permit: exit_permit };
-    let _fencing = lock(&FENCING);
-    if let Gate::Closed(awaited, ..) = &mut gate {
-        for queue in &barriers.queues {
-            awaited.push(queue.queue.marker()?);
+    let turn_in =
+        |queue: &Queue| Access::turn_at(&registry::app_allocation(queue.queue.raw().addr()));
+    plan.spec.accesses.extend(queues.iter().map(turn_in));
+    let permit = Permit::wait_for(&queues);
+    let markers = queues.iter().map(|queue| queue.queue.marker()).collect::<Result<Vec<_>>>()?;
+    let last_marker = markers.last().expect("there is a queue").retained()?;
+    let barriers = Arc::new(Barriers {
+        user_events: Mutex::default(),
+        permit,
+        queues,
+        _exit_permit: exit_permit,
+    });
+    let (is_short, held) = (plan.spec.bytes <= SHORT_COPY, barriers.clone());
+    let epilogue = move |outcome: Result<(), &Error>| {
+        outcome.unwrap_or_else(on_failure);
+        drop(held);
+    };
+    let launch = Launch {
+        marks: awaited.into_iter().chain(markers).map(Mark::Event).collect(),
+        epilogue: Some(Box::new(epilogue)),
+        holds_app_queues: true,
+        ..Launch::default()
+    };
+    let transfer = core.submit(plan, launch)?;
+    if is_short && barriers.permit.is_first() && transfer.ends_soon(MARKER_WAIT, COPY_WAIT) {
+        return Ok((transfer, last_marker));
+    }
+    match barriers.close() {
+        Ok(event) => Ok((transfer, event)),
+        Err(error) => {
+            // Without barriers, the app's later work would meet the running copy.
+            transfer.cancel();
+            let _ = transfer.wait();
+            Err(error)
         }
     }
-    let mut last = None;
-    for queue in &barriers.queues {
-        let user_event = UserEvent::new(&queue.device().context)?;
-        last = Some(queue.queue.barrier(&user_event)?);
-        barriers.user_events.push(user_event);
-    }
-    let (scheduler, core) = (&core.scheduler, core.clone());
-    let transfer = scheduler.submit(spec, |task| async move {
-        let outcome = gate
-            .pass(&core, &task, || Stage::Cancelling.is_reached())
-            .await
-            .inspect_err(on_failure);
-        drop(barriers);
-        outcome
-    })?;
-    Ok((transfer, last.expect("there is a queue")))
-}
-
-/// If the queues and the `awaited` events have nothing left to do, this gives a marker of the last
-/// queue that has completed. It takes at most a tenth of a millisecond to find out.
-pub fn marker_if_idle(core: &Core, queues: &[Queue], awaited: &[Event]) -> Option<Event> {
-    const MARKER_TIME: Duration = Duration::from_micros(100);
-    queues.iter().all(|queue| core.scheduler.is_clear(&place_in_queue(queue))).then_some(())?;
-    let mut markers: Vec<_> =
-        queues.iter().map(|queue| queue.queue.marker()).collect::<Result<_>>().ok()?;
-    let began = Instant::now();
-    for event in awaited.iter().chain(&markers) {
-        while !event.is_complete().ok()? {
-            (began.elapsed() < MARKER_TIME).then(thread::yield_now)?;
-        }
-    }
-    markers.pop()
-}
-
-fn place_in_queue(queue: &Queue) -> Access {
-    Access::turn_at(&registry::app_allocation(queue.queue.raw().addr()))
 }

@@ -1,27 +1,20 @@
 //! One call that replaces an app's read followed by a write.
 
 use std::ffi::c_void;
-use std::time::Duration;
 
 use cl3::error_codes::CL_INVALID_EVENT_WAIT_LIST;
 
 use super::{Queue, fence};
-use crate::api::buffer::Buffer;
 use crate::api::engine::Engine;
 use crate::base::error::{About, DESTINATION, Error, Result, SOURCE};
 use crate::base::exit::BarrierPermit;
-use crate::base::units::{MIB, add};
-use crate::core::gate::Gate;
+use crate::base::units::add;
 use crate::core::moves::Move;
 use crate::core::plan::Plan;
 use crate::driver::opencl::Event;
-use crate::schedule::Report;
+use crate::memory::region::Region;
 use crate::schedule::transfer::Transfer;
-
-/// Holding a queue with a barrier and opening it again takes about 0.6 ms. So an enqueued copy up to
-/// this length is made at once if its queues are idle, and the caller waits at most this long for it.
-const SHORT_COPY: usize = MIB;
-const SHORT_WAIT: Duration = Duration::from_micros(500);
+use crate::schedule::{Caller, Launch, Report};
 
 /// One end of a copy, in an app's own handles.
 #[derive(Debug, Clone, Copy)]
@@ -59,12 +52,15 @@ impl RawEnd {
         engine: &Engine,
         size: usize,
         end: &str,
-    ) -> Result<(Queue, Buffer<u8>)> {
+    ) -> Result<(Queue, Region)> {
         // SAFETY: the caller's promise.
         let adopt = || unsafe {
             let queue = Queue::wrap(engine, self.queue, false)?;
-            let buffer = queue.device().adopt_buffer(self.mem)?;
-            Ok((queue, buffer.slice(self.offset..add(self.offset, size)?)?))
+            if size == 0 && self.mem.is_null() {
+                return Ok((queue, Region::empty()));
+            }
+            let buffer = queue.device().adopt_buffer::<u8>(self.mem)?;
+            Ok((queue, buffer.slice(self.offset..add(self.offset, size)?)?.extent.region))
         };
         adopt().about(end).in_bytes()
     }
@@ -101,7 +97,7 @@ impl Engine {
         // SAFETY: the caller's promise.
         let (plan, queues) = unsafe { self.prepare_raw(src, dst, size) }?;
         queues.iter().try_for_each(Queue::finish)?;
-        self.0.submit_awaited(plan, Vec::new())?.wait()
+        self.0.run(plan)?.wait()
     }
 
     /// As [`copy_raw`](Self::copy_raw), but it returns at once and holds later work in both queues
@@ -167,46 +163,17 @@ impl Engine {
             && let Some(permit) = BarrierPermit::try_new()
         {
             // SAFETY: the caller's promise.
-            let kept = || unsafe {
-                Ok::<_, Error>(vec![self.adopt_queue(src.queue)?, self.adopt_queue(dst.queue)?])
-            };
-            let idle = (size <= SHORT_COPY)
-                .then(|| fence::marker_if_idle(&self.0, &queues, &awaited))
-                .flatten();
-            let (transfer, event) = match idle {
-                None => fence::enqueue(
-                    &self.0,
-                    permit,
-                    Gate::Closed(awaited, plan.into(), Vec::new()),
-                    kept()?,
-                    on_failure,
-                )?,
-                Some(marker) => {
-                    let transfer = self.0.submit(plan)?;
-                    if let Some(outcome) = transfer.wait_timeout(SHORT_WAIT) {
-                        let _ = outcome.inspect_err(on_failure);
-                        return Ok(Enqueued { transfer, event: marker });
-                    }
-                    let fenced = kept().and_then(|kept| {
-                        fence::enqueue(
-                            &self.0,
-                            permit,
-                            Gate::Open(transfer.clone()),
-                            kept,
-                            on_failure,
-                        )
-                    });
-                    // Without barriers, the app's later work would meet the running copy.
-                    fenced.inspect_err(|_| drop(transfer.wait()))?
-                }
-            };
+            let kept = unsafe { vec![self.adopt_queue(src.queue)?, self.adopt_queue(dst.queue)?] };
+            let (transfer, event) =
+                fence::enqueue(&self.0, permit, plan, awaited, kept, on_failure)?;
             return Ok(Enqueued { transfer, event });
         }
         for event in &awaited {
             event.wait().or_else(|error| event.is_complete().and(Err(error)))?;
         }
         queues.iter().try_for_each(Queue::finish)?;
-        let transfer = self.0.submit(plan)?;
+        let transfer =
+            self.0.submit(plan, Launch { caller: Caller::Waits, ..Launch::default() })?;
         let _ = transfer.wait().inspect_err(on_failure);
         Ok(Enqueued { transfer, event: queues[1].queue.marker()? })
     }
@@ -222,13 +189,6 @@ impl Engine {
         // SAFETY: the caller's promise.
         let ((from, src), (to, dst)) =
             unsafe { (src.adopt(self, size, SOURCE)?, dst.adopt(self, size, DESTINATION)?) };
-        Ok((
-            self.0.prepare_one(
-                "copy",
-                Move::linear(&src.extent.region, &dst.extent.region),
-                self.0.forced,
-            )?,
-            [from, to],
-        ))
+        Ok((self.0.prepare_one("copy", Move::linear(&src, &dst), self.0.forced)?, [from, to]))
     }
 }

@@ -38,10 +38,6 @@ impl Access {
         Self { used: Some(self.bytes.bounds()), bytes: Footprint::Range(0..usize::MAX), ..self }
     }
 
-    pub fn unused(self) -> Self {
-        Self { used: Some(0..0), ..self }
-    }
-
     pub fn used(&self) -> Footprint {
         self.used.clone().map_or_else(|| self.bytes.clone(), Footprint::Range)
     }

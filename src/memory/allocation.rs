@@ -13,7 +13,6 @@ use crate::base::direction::Direction;
 use crate::base::error::{Error, Result};
 use crate::base::sync::{lock, unique_id};
 use crate::memory::lock::LockMode;
-use crate::memory::reservation::Reservations;
 use crate::planner::footprint::Footprint;
 
 /// The space of all host memory in the process, in which a byte's position is its address.
@@ -42,7 +41,6 @@ pub struct Allocation {
     /// Those of them that may still write it.
     stuck_writing: AtomicUsize,
     pub(super) lock_queue: Mutex<VecDeque<(u64, LockMode)>>,
-    pub reservations: Reservations,
 }
 
 #[derive(Clone)]
@@ -168,10 +166,6 @@ impl Allocation {
                 poisoned.remove(range);
             }
         });
-    }
-
-    pub fn forget_poison(&self) {
-        self.clear_poison(&Footprint::Range(0..usize::MAX));
     }
 
     fn change_poisoned(&self, change: impl FnOnce(&mut RangeMap<usize, Cause>)) {

@@ -7,5 +7,4 @@ pub mod lock;
 pub mod pool;
 pub mod region;
 pub mod registry;
-pub mod reservation;
 pub mod storage;

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::base::direction::Direction;
+use crate::driver::rect::Rect;
 use crate::driver::span::Span;
 use crate::memory::access::Access;
 use crate::memory::pool::block::Block;
@@ -22,6 +23,11 @@ impl Region {
         Self { storage, offset: 0, len }
     }
 
+    /// No bytes, for a caller that has named no memory.
+    pub fn empty() -> Self {
+        Self::whole(Storage::address_space(), 0)
+    }
+
     /// The bytes of a caller's slice.
     ///
     /// # Safety
@@ -38,6 +44,11 @@ impl Region {
     pub fn part(&self, offset: usize, len: usize) -> Self {
         assert!(offset <= self.len && len <= self.len - offset, "part outside its region");
         Self { storage: self.storage.clone(), offset: self.offset + offset, len }
+    }
+
+    /// It is `None` for an empty region.
+    pub fn as_rect(&self) -> Option<Rect> {
+        (self.len > 0).then(|| Rect::packed([self.len, 1, 1], self.offset))
     }
 
     /// Its bytes, counted from the start of its allocation's space.

@@ -104,11 +104,6 @@ impl Storage {
         Rect { offset: self.base + rect.offset, ..rect }
     }
 
-    /// Marks the work that the app has put in its CUDA streams so far.
-    pub fn mark_streams(&self) -> impl Iterator<Item = Result<cuda::Mark>> {
-        self.streams.iter().map(cuda::AppStream::mark)
-    }
-
     /// The CUDA context that addresses an NVIDIA end's memory, or its bounce buffers.
     pub fn cuda_context(&self, contexts: &cuda::Contexts) -> Result<Arc<cuda::Context>> {
         match self.cuda_owner() {

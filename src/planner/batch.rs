@@ -5,7 +5,10 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::base::units::KIB;
+use crate::base::units::{KIB, MIB};
+
+/// From this length on, a piece's own commands cost less than packing it.
+pub const LONG_PIECE: usize = MIB;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Piece {
@@ -61,7 +64,7 @@ pub const BUFFERS_PER_LAUNCH: usize = 16;
 pub const MAX_ENTRY_LEN: usize = 8 * KIB;
 
 /// Keeps a table within about a MiB.
-const MAX_ENTRIES: usize = 64 * KIB;
+pub const MAX_ENTRIES: usize = 64 * KIB;
 
 /// The entries of one launch, and the buffers that they name.
 #[derive(Debug)]
@@ -126,7 +129,8 @@ pub fn pack(mut rest: &[Piece], allocation: impl Fn(u32) -> u64, max: usize) -> 
     chunks
 }
 
-fn layout(mut runs: Vec<Run>, allocation: impl Fn(u32) -> u64, bytes: usize) -> Layout {
+/// The layout of runs that fill a chunk of `bytes`.
+pub fn layout(mut runs: Vec<Run>, allocation: impl Fn(u32) -> u64, bytes: usize) -> Layout {
     runs.dedup_by(|next, last| {
         let continues = (last.buffer, last.offset + last.len, last.packed + last.len)
             == (next.buffer, next.offset, next.packed);

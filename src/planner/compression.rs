@@ -1,5 +1,6 @@
 //! Decides whether a chunk is compressed, from a sample of it and from the speeds seen so far.
 
+use std::ops::Range;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -14,7 +15,7 @@ use crate::planner::codec::{Element, ROW_LEN};
 /// When to compress on the device, without loss, before the bytes cross a link.
 ///
 /// It applies to contiguous moves of more than 32 KiB between OpenCL buffers: staged copies, also in
-/// batches and exchanges, and messages between ranks. [`Report::link_bytes`](crate::Report::link_bytes)
+/// batches and exchanges, and the messages and exchanges between ranks. [`Report::link_bytes`](crate::Report::link_bytes)
 /// shows what it saved.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
 #[non_exhaustive]
@@ -57,6 +58,17 @@ impl Compression {
 /// device. With fewer than four in flight, the link sometimes waits for a kernel.
 pub fn chunking(len: usize) -> Chunking {
     Chunking { chunk: (len / 4).next_power_of_two().clamp(8 * MIB, 64 * MIB), depth: 4 }
+}
+
+/// The ranges that lie in both lists, each of which is in rising order.
+pub fn common_ranges(mut first: &[Range<usize>], mut second: &[Range<usize>]) -> Vec<Range<usize>> {
+    let mut common = Vec::new();
+    while let ([a, after_a @ ..], [b, after_b @ ..]) = (first, second) {
+        let both = a.start.max(b.start)..a.end.min(b.end);
+        common.extend((!both.is_empty()).then_some(both));
+        if a.end < b.end { first = after_a } else { second = after_b }
+    }
+    common
 }
 
 /// The bytes to sample of `len` bytes at `offset`: short rows from all over them.

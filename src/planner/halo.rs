@@ -109,6 +109,23 @@ impl Decomposition {
         GridBlock { origin, size, padded: array::from_fn(|axis| size[axis] + 2 * self.halo[axis]) }
     }
 
+    /// How many moves `halo_moves` gives.
+    pub(crate) fn halo_move_count(&self) -> usize {
+        // Along one axis: the pairs of a block and a side whose halo is filled.
+        let sides = |axis: usize| match (self.halo[axis], self.periodic[axis]) {
+            (0, _) => 0,
+            (_, true) => 2 * self.blocks[axis] as u128,
+            (_, false) => 2 * (self.blocks[axis] as u128 - 1),
+        };
+        let blocks = self.blocks().len() as u128;
+        let count = if self.corners {
+            (0..3).map(|axis| sides(axis) + self.blocks[axis] as u128).product::<u128>() - blocks
+        } else {
+            (0..3).map(|axis| sides(axis) * (blocks / self.blocks[axis] as u128)).sum()
+        };
+        count.try_into().unwrap_or(usize::MAX)
+    }
+
     pub(crate) fn halo_moves(&self) -> impl Iterator<Item = HaloMove> {
         let max_axes = if self.corners { 3 } else { 1 };
         let directions =

@@ -41,9 +41,7 @@ impl<'a> Trial<'a> {
     pub(super) fn time(&self, len: usize, choice: RouteChoice) -> Result<f64> {
         let (began, one) =
             (Instant::now(), Move::linear(&self.src.part(0, len), &self.dst.part(0, len)));
-        self.core
-            .submit(Plan::of_one("a trial copy", one, choice, None, Probes::default()))?
-            .wait()?;
+        self.core.run(Plan::of_one("a trial copy", one, choice, None, Probes::default()))?;
         Ok(began.elapsed().as_secs_f64())
     }
 }

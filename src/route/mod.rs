@@ -22,6 +22,7 @@ mod one_hop;
 mod packer;
 pub mod pipeline;
 pub mod port;
+pub mod remote;
 pub mod slot_copy;
 pub mod staged;
 pub mod task;

@@ -2,6 +2,8 @@
 
 use std::future::poll_fn;
 use std::pin::Pin;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 
 use smallvec::SmallVec;
@@ -60,11 +62,62 @@ fn advance(
     let Poll::Ready(ended) = chunk.poll(context) else { return true };
     task.step();
     if ended.is_err() {
-        task.stop();
+        task.note_failure();
         // Chunks that stop because another failed say `Cancelled`, and may end before it.
         if matches!(outcome, Ok(()) | Err(Error::Cancelled)) {
             *outcome = ended;
         }
     }
     false
+}
+
+/// Runs all of the futures side by side, each to its end whatever happens to the others. Their outcomes
+/// come in the order given.
+pub async fn join_isolated<F>(
+    task: &Task,
+    futures: impl Iterator<Item = F>,
+) -> SmallVec<[Result<()>; 4]>
+where
+    F: Future<Output = Result<()>>,
+{
+    let mut running: SmallVec<[_; 4]> =
+        futures.map(|future| Some(Box::pin(task.isolated(future)))).collect();
+    let mut outcomes: SmallVec<[_; 4]> = running.iter().map(|_| Ok(())).collect();
+    poll_fn(|context| {
+        for (entry, outcome) in running.iter_mut().zip(&mut outcomes) {
+            if let Some(future) = entry
+                && let Poll::Ready(ended) = future.as_mut().poll(context)
+            {
+                (*entry, *outcome) = (None, ended);
+                task.step();
+            }
+        }
+        if running.iter().all(Option::is_none) { Poll::Ready(()) } else { Poll::Pending }
+    })
+    .await;
+    outcomes
+}
+
+/// Lets the chunks of a pipeline pass one point in the order of their numbers.
+#[derive(Default)]
+pub struct Turns(AtomicUsize);
+
+/// The next chunk has its turn once this has been dropped.
+pub struct Turn<'a>(&'a Turns);
+
+impl Turns {
+    /// It needs no waker, since a pipeline polls its chunks in order.
+    pub async fn take(&self, task: &Task, number: usize) -> Result<Turn<'_>> {
+        poll_fn(|_| {
+            task.check_cancelled()?;
+            if self.0.load(Relaxed) == number { Poll::Ready(Ok(Turn(self))) } else { Poll::Pending }
+        })
+        .await
+    }
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        self.0.0.fetch_add(1, Relaxed);
+    }
 }

@@ -1,6 +1,7 @@
 //! What a route and the scheduler tell each other, and the things that a route can wait for.
 
 use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -11,7 +12,7 @@ use smallvec::SmallVec;
 
 use crate::base::direction::Direction;
 use crate::base::error::{Error, Result};
-use crate::base::sync::{lock, unique_id};
+use crate::base::sync::{lock, poll_again, unique_id};
 use crate::driver::info::DeviceInfo;
 use crate::driver::opencl::{Commands, Context, Queue, QueueRole};
 use crate::driver::span::Span;
@@ -41,11 +42,11 @@ pub struct Task {
     pub id: u64,
     /// A route that was planned, and the one taken in its place.
     rerouted: OnceLock<[Route; 2]>,
-    /// When its moves began, if the job first had to wait for an app's queues.
-    pub late_start: OnceLock<Instant>,
     /// All its commands in one context and direction share a queue, so they end in the order enqueued.
     queues: Mutex<SmallVec<[QueueInRole; 2]>>,
     stop: AtomicBool,
+    /// A chunk has failed, so the chunks beside it begin nothing more.
+    has_failed: AtomicBool,
     bytes: AtomicUsize,
     saved_bytes: AtomicUsize,
     steps: AtomicU64,
@@ -68,24 +69,21 @@ impl Drop for CountGuard<'_> {
 
 impl Task {
     pub fn new(resources: Arc<Resources>) -> Self {
-        let id = resources.trace.map_or(0, |_| unique_id());
-        let (account, rerouted, late_start, queues, awaited_device) = Default::default();
-        let (stop, bytes, steps, wrote, writing, borrowing) = Default::default();
         Self {
+            id: resources.trace.map_or(0, |_| unique_id()),
             resources,
-            account,
-            id,
-            rerouted,
-            late_start,
-            queues,
-            stop,
-            bytes,
+            account: Account::default(),
+            rerouted: OnceLock::new(),
+            queues: Mutex::default(),
+            stop: false.into(),
+            has_failed: false.into(),
+            bytes: 0.into(),
             saved_bytes: 0.into(),
-            steps,
-            wrote,
-            writing,
-            borrowing,
-            awaited_device,
+            steps: 0.into(),
+            wrote: false.into(),
+            writing: 0.into(),
+            borrowing: 0.into(),
+            awaited_device: Mutex::default(),
         }
     }
 
@@ -108,8 +106,27 @@ impl Task {
         self.stop.store(true, Relaxed);
     }
 
+    /// As `stop`, but only for the innermost work that is [`isolated`](Self::isolated).
+    pub fn note_failure(&self) {
+        self.has_failed.store(true, Relaxed);
+    }
+
     pub fn check_cancelled(&self) -> Result<()> {
-        if self.stop.load(Relaxed) { Err(Error::Cancelled) } else { Ok(()) }
+        let is_stopped = self.stop.load(Relaxed) || self.has_failed.load(Relaxed);
+        if is_stopped { Err(Error::Cancelled) } else { Ok(()) }
+    }
+
+    /// Runs work that neither stops for a failure beside it, nor stops anything when it fails itself.
+    /// Another rank is waiting for such work.
+    pub async fn isolated<T>(&self, work: impl Future<Output = T>) -> T {
+        let (mut work, mut has_failed) = (pin!(work), false);
+        poll_fn(|context| {
+            let outside = self.has_failed.swap(has_failed, Relaxed);
+            let polled = work.as_mut().poll(context);
+            has_failed = self.has_failed.swap(outside, Relaxed);
+            polled
+        })
+        .await
     }
 
     pub fn add_bytes(&self, bytes: usize) {
@@ -166,6 +183,11 @@ impl Task {
         self.wrote.load(Relaxed)
     }
 
+    /// For work that has so far written only memory of its own.
+    pub fn forget_writes(&self) {
+        self.wrote.store(false, Relaxed);
+    }
+
     pub fn is_writing(&self) -> bool {
         self.writing.load(Relaxed) > 0
     }
@@ -198,13 +220,23 @@ impl Task {
 
     /// Polls `ready` until it gives a value. A cancel ends the wait.
     pub async fn poll_until<T>(&self, mut ready: impl FnMut() -> Result<Option<T>>) -> Result<T> {
-        poll_fn(|_| {
-            self.check_cancelled()
-                .and_then(|()| ready())
-                .transpose()
-                .map_or(Poll::Pending, Poll::Ready)
+        poll_fn(|context| match self.check_cancelled().and_then(|()| ready()).transpose() {
+            Some(outcome) => Poll::Ready(outcome),
+            None => poll_again(context),
         })
         .await
+    }
+
+    /// Waits for something from another rank, which wakes the job when it comes. A cancel ends the wait.
+    pub async fn await_rank<T>(&self, event: impl Future<Output = Result<T>>) -> Result<T> {
+        let mut event = pin!(event);
+        let outcome = poll_fn(|context| {
+            self.check_cancelled()?;
+            event.as_mut().poll(context)
+        })
+        .await;
+        self.step();
+        outcome
     }
 
     pub async fn slot<'a>(&'a self, len: usize, targets: &'a [PinTarget]) -> Result<Slot<'a>> {
@@ -244,13 +276,13 @@ impl Task {
         can_time_out: bool,
     ) -> Result<()> {
         self.step();
-        let outcome = poll_fn(|_| {
+        let outcome = poll_fn(|context| {
             pending.poll().map_or_else(
                 || {
                     if can_time_out {
                         lock(&self.awaited_device).get_or_insert(pending.device());
                     }
-                    Poll::Pending
+                    poll_again(context)
                 },
                 Poll::Ready,
             )

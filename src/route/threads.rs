@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 use std::task::Poll;
 
+use crate::base::sync::poll_again;
 use crate::base::units::KIB;
 
 /// What one thread copies at a time: about as long as it takes to wake another.
@@ -60,14 +61,14 @@ impl Threads {
                 });
             }
         }
-        poll_fn(|_| {
+        poll_fn(|context| {
             // Copying here delays the commands of other chunks, so it is left to the helpers once
             // one of them has woken up.
             let needed = self.helpers < PLENTY || !work.0.helped.load(Relaxed);
             if needed && work.0.do_part() {
                 progressed();
             }
-            if work.0.done.load(Acquire) == parts { Poll::Ready(()) } else { Poll::Pending }
+            if work.0.done.load(Acquire) == parts { Poll::Ready(()) } else { poll_again(context) }
         })
         .await;
     }

@@ -1,4 +1,4 @@
-//! The thread that drives the jobs which nobody is waiting for.
+//! The thread that drives the jobs which nobody is waiting for, and polls the wires for them.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -6,10 +6,12 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use super::Scheduler;
-use super::backoff::Backoff;
+use super::run_queue::Reach;
+use crate::base::backoff::Backoff;
 use crate::base::error::{Error, Result};
-use crate::base::exit::{DriverGuard, watch_for_exit};
+use crate::base::exit::{DriverGuard, Stage, watch_for_exit};
 use crate::base::sync::lock;
+use crate::wire::polling::{Poller, poll_all};
 
 /// For this long after the last submission the thread looks for work by itself, once per
 /// `POLL_INTERVAL`, so that a short copy need not pay for waking it.
@@ -34,7 +36,7 @@ pub fn start(scheduler: Arc<Scheduler>) -> Result<JoinHandle<()>> {
 fn enter(scheduler: &Scheduler) -> DriverGuard {
     // When this thread is halted, the waiters that relied on it must drive their own jobs.
     DriverGuard::enter(|| {
-        let jobs = lock(&scheduler.run_queue).jobs();
+        let jobs = lock(&scheduler.run_queue).jobs().cloned().collect::<Vec<_>>();
         jobs.iter().for_each(|job| job.wake_waiters());
     })
 }
@@ -46,22 +48,34 @@ fn pause(scheduler: &Scheduler, inside: DriverGuard, rest: impl FnOnce()) -> Dri
     enter(scheduler)
 }
 
+/// Polls the wires and the jobs. `None` if there is nothing to poll; otherwise whether anything happened.
+fn poll_round(scheduler: &Scheduler) -> Option<bool> {
+    if scheduler.rank_waiters.load(SeqCst) > 0 {
+        return None;
+    }
+    if Stage::Cancelling.is_reached() {
+        let holding: Vec<_> =
+            lock(&scheduler.run_queue).jobs().filter(|job| job.holds_app_queues).cloned().collect();
+        holding.iter().for_each(|job| scheduler.cancel(job));
+    }
+    let wires = poll_all(Poller::Engine(scheduler.engine));
+    wires.max(scheduler.drive_unawaited(Reach::Ordinary))
+}
+
 fn run(scheduler: &Scheduler) -> DriverGuard {
     let mut inside = enter(scheduler);
     let mut backoff = Backoff::new();
     let (mut seen, mut active) = (0, Instant::now());
     loop {
         let any_stuck = scheduler.poll_stuck();
-        if scheduler.progress_guards.load(SeqCst) == 0
-            && let Some(progressed) = scheduler.drive_unawaited()
-        {
+        if scheduler.closed.load(SeqCst) && scheduler.pending() == 0 {
+            return inside;
+        }
+        if let Some(progressed) = poll_round(scheduler) {
             inside = pause(scheduler, inside, || {
                 backoff.rest(progressed).map_or((), thread::park_timeout)
             });
             continue;
-        }
-        if scheduler.closed.load(SeqCst) && scheduler.counters().pending == 0 {
-            return inside;
         }
         let wake_count = scheduler.wake_count.load(SeqCst);
         if std::mem::replace(&mut seen, wake_count) != wake_count {

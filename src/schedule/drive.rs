@@ -6,27 +6,34 @@ use std::sync::{Arc, MutexGuard};
 use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
-use smallvec::SmallVec;
-
-use super::Scheduler;
-use super::job::{Body, Job, JobClass, Work};
+use super::job::{Body, Epilogue, Job, JobClass, Work};
+use super::run_queue::Reach;
+use super::{Claim, Scheduler, Urgency};
 use crate::base::direction::Direction;
 use crate::base::error::{Error, Result};
 use crate::base::sync::{catch_panic, lock};
 use crate::base::timeout::Timeout;
-use crate::memory::access::Access;
+use crate::driver::mark::Marks;
+use crate::memory::access::{Access, Accesses};
 use crate::route::task::Task;
 
 /// Work that timed out. It is still polled, so that what it holds comes back if the device does.
 pub struct Stuck {
     work: Work,
     task: Arc<Task>,
-    accesses: SmallVec<[Access; 2]>,
+    accesses: Accesses,
     was_writing: bool,
 }
 
-fn poll(work: &mut Work) -> Poll<Result<()>> {
-    let mut context = Context::from_waker(Waker::noop());
+impl Stuck {
+    /// How its commands may still use the bytes of an access.
+    fn direction(&self, access: &Access) -> Direction {
+        if self.was_writing { access.direction } else { Direction::Read }
+    }
+}
+
+fn poll(work: &mut Work, waker: &Waker) -> Poll<Result<()>> {
+    let mut context = Context::from_waker(waker);
     catch_unwind(AssertUnwindSafe(|| work.as_mut().poll(&mut context)))
         .unwrap_or_else(|panic| Poll::Ready(Err(Error::from_panic(&*panic))))
 }
@@ -36,59 +43,119 @@ fn can_give_up(job: &Job) -> bool {
     !matches!(job.spec.class, JobClass::Kernel(_)) && !job.spec.accesses.iter().any(lent)
 }
 
+/// What a job holds until just before its outcome is published.
+struct LastSteps(Option<Epilogue>, Marks, Option<Arc<Claim>>);
+
+impl LastSteps {
+    fn take(body: &mut Body) -> Self {
+        Self(body.epilogue.take(), std::mem::take(&mut body.marks), body.claim.take())
+    }
+
+    fn run(self, outcome: &Result<()>) {
+        let Self(epilogue, marks, claim) = self;
+        if let Some(epilogue) = epilogue {
+            catch_panic(|| epilogue(outcome.as_ref().copied()));
+        }
+        drop((marks, claim));
+    }
+}
+
 impl Scheduler {
     /// Polls an admitted job unless another thread is doing so, and says whether it made progress.
     pub fn drive(&self, job: &Job) -> bool {
+        if !job.is_admitted() {
+            return false;
+        }
         let Ok(mut body) = job.body.try_lock() else { return false };
+        // The job's marks may have passed meanwhile, while its class was full.
+        if !job.is_admitted() {
+            return false;
+        }
         if let Some(poisons) = body.cancelled_early.take() {
             self.retire(job, &Err(Error::Cancelled), Some(poisons));
             return true;
         }
-        let Body { work: Some(work), began, stall, .. } = &mut *body else { return false };
-        let steps = job.task.steps();
-        let mut allowed = Ok(());
-        if began.is_none() {
-            *began = Some(Instant::now());
-            job.task.step();
-            allowed = job
-                .task
-                .check_cancelled()
-                .and(job.spec.accesses.iter().try_for_each(Access::check));
+        if body.work.is_none() {
+            return false;
         }
-        let outcome = match allowed.map(|()| poll(work)) {
-            Err(error) => Err(error),
-            Ok(Poll::Ready(outcome)) => outcome,
-            Ok(Poll::Pending) => {
-                let (awaited, progressed) =
-                    (job.task.take_awaited_device(), job.task.steps() != steps);
-                if progressed {
-                    *stall = None;
-                }
-                match awaited.zip(self.timeout) {
-                    Some((device, after))
-                        if !progressed
-                            && stall.get_or_insert_with(|| Timeout::new(after)).has_expired()
-                            && can_give_up(job) =>
-                    {
-                        self.abandon(job, body.work.take());
-                        let (operation, device) = (job.spec.operation, device.to_string());
-                        Err(Error::TimedOut { operation, device, after })
-                    }
-                    _ => return progressed,
-                }
-            }
+        let steps = job.task.steps();
+        let polled = match self.try_begin(job, &mut body) {
+            Ok(true) => self.poll_work(job, &mut body, steps),
+            Ok(false) => Poll::Pending,
+            Err(error) => Poll::Ready(Err(error)),
         };
+        let Poll::Ready(outcome) = polled else { return job.task.steps() != steps };
         self.conclude(job, body, outcome.map_err(|error| error.during(job.spec.operation)));
         true
     }
 
+    /// Says whether the work has begun. It fails if the work must not.
+    fn try_begin(&self, job: &Job, body: &mut Body) -> Result<bool> {
+        if body.began.is_some() {
+            return Ok(true);
+        }
+        job.task.check_cancelled()?;
+        if job.awaits_app.load(SeqCst) {
+            while let Some(mark) = body.marks.last_mut() {
+                if !mark.has_passed()? {
+                    return Ok(false);
+                }
+                body.marks.pop();
+            }
+            job.task.step();
+            lock(&self.run_queue).pass_marks(job);
+            if !job.is_admitted() {
+                return Ok(false);
+            }
+        }
+        body.began = Some(Instant::now());
+        job.task.step();
+        job.spec.accesses.iter().try_for_each(Access::check)?;
+        Ok(true)
+    }
+
+    /// `steps` is the task's count before this round.
+    fn poll_work(&self, job: &Job, body: &mut Body, steps: u64) -> Poll<Result<()>> {
+        let Some(work) = &mut body.work else { return Poll::Pending };
+        let waker = match &job.parking {
+            Some((parking, waker)) => {
+                parking.begin_poll();
+                waker
+            }
+            None => Waker::noop(),
+        };
+        if let Poll::Ready(outcome) = poll(work, waker) {
+            return Poll::Ready(outcome);
+        }
+        let awaited_device = job.task.take_awaited_device();
+        if job.task.steps() != steps {
+            body.stall = None;
+        } else if let Some((device, after)) = awaited_device.zip(self.timeout) {
+            if body.stall.get_or_insert_with(|| Timeout::new(after)).has_expired()
+                && can_give_up(job)
+            {
+                self.abandon(job, body.work.take());
+                let (operation, device) = (job.spec.operation, device.to_string());
+                return Poll::Ready(Err(Error::TimedOut { operation, device, after }));
+            }
+        } else if let Some((parking, _)) = &job.parking
+            && job.waiters.load(SeqCst) == 0
+            && job.task.check_cancelled().is_ok()
+        {
+            parking.park_unless_woken(self);
+        }
+        Poll::Pending
+    }
+
     fn conclude(&self, job: &Job, mut body: MutexGuard<'_, Body>, outcome: Result<()>) {
         let (work, began) = (body.work.take(), body.began);
+        let last_steps = LastSteps::take(&mut body);
         drop(body);
         // Its buffers, slots and queues are released before the outcome is published.
         catch_panic(|| drop(work));
         job.task.release_queues();
         self.retire(job, &outcome, None);
+        last_steps.run(&outcome);
         job.publish(outcome, began);
     }
 
@@ -100,70 +167,75 @@ impl Scheduler {
         let freed = run_queue.retire(job, outcome, poisons);
         drop(run_queue);
         if freed || self.closed.load(SeqCst) {
-            self.wake(true);
+            self.wake(Urgency::Now);
         }
     }
 
     fn abandon(&self, job: &Job, work: Option<Work>) {
         job.task.stop();
         self.resources.pool.set_aside(&job.task.account);
+        let Some(work) = work else { return };
         let (accesses, was_writing) = (job.spec.accesses.clone(), job.task.is_writing());
-        accesses.iter().for_each(|access| {
-            access.allocation.add_stuck(if was_writing {
-                access.direction
-            } else {
-                Direction::Read
-            })
-        });
-        lock(&self.stuck).extend(work.map(|work| Stuck {
-            work,
-            task: job.task.clone(),
-            accesses,
-            was_writing,
-        }));
-        self.wake(true);
+        let stuck = Stuck { work, task: job.task.clone(), accesses, was_writing };
+        for access in &stuck.accesses {
+            access.allocation.add_stuck(stuck.direction(access));
+        }
+        lock(&self.stuck).push(stuck);
+        self.wake(Urgency::Now);
+    }
+
+    pub(super) fn has_stuck_work(&self) -> bool {
+        !lock(&self.stuck).is_empty()
     }
 
     /// Says whether any work is still stuck.
     pub(super) fn poll_stuck(&self) -> bool {
-        let mut stuck = std::mem::take(&mut *lock(&self.stuck));
-        stuck.retain_mut(|Stuck { work, task, accesses, was_writing }| {
-            let ended = poll(work).is_ready();
-            if ended {
-                task.release_queues();
+        let mut all = std::mem::take(&mut *lock(&self.stuck));
+        if all.is_empty() {
+            return false;
+        }
+        all.retain_mut(|stuck| {
+            let has_ended = poll(&mut stuck.work, Waker::noop()).is_ready();
+            if has_ended {
+                stuck.task.release_queues();
+                for access in &stuck.accesses {
+                    access.allocation.remove_stuck(stuck.direction(access));
+                }
             }
-            accesses.iter().filter(|_| ended).for_each(|a| {
-                a.allocation.remove_stuck(if *was_writing { a.direction } else { Direction::Read })
-            });
-            !ended
+            !has_ended
         });
-        let mut all = lock(&self.stuck);
-        all.append(&mut stuck);
-        !all.is_empty()
+        lock(&self.stuck).append(&mut all);
+        self.has_stuck_work()
     }
 
-    /// Polls each running job that no thread waits for. `None` if there is none; otherwise
-    /// whether anything happened.
-    pub(super) fn drive_unawaited(&self) -> Option<bool> {
-        let unawaited = |job: &&Arc<Job>| job.waiters.load(SeqCst) == 0;
-        let jobs: SmallVec<[_; 8]> =
-            lock(&self.run_queue).running.iter().filter(unawaited).cloned().collect();
-        jobs.iter().map(|job| self.drive(job)).reduce(|a, b| a | b)
+    /// Polls a round of the jobs that no thread waits for. `None` if there is none; otherwise whether
+    /// anything happened.
+    pub(super) fn drive_unawaited(&self, reach: Reach) -> Option<bool> {
+        let round = lock(&self.run_queue).round(reach);
+        round.iter().map(|job| self.drive(job)).reduce(|a, b| a | b)
     }
 
     /// Stops a job. One that has not begun ends at once, but keeps its place in the order, since
     /// later work may be waiting through it for earlier work.
     pub fn cancel(&self, job: &Job) {
         job.task.stop();
-        if !crate::base::process::is_forked()
-            && let Ok(mut body) = job.body.try_lock()
+        if crate::base::process::is_forked() {
+            return;
+        }
+        if let Some((_, waker)) = &job.parking {
+            waker.wake_by_ref();
+        }
+        if let Ok(mut body) = job.body.try_lock()
             && body.began.is_none()
             && let Some(work) = body.work.take()
         {
             body.cancelled_early = Some(lock(&self.run_queue).poisons(job, &Error::Cancelled));
+            let last_steps = LastSteps::take(&mut body);
             drop(body);
             catch_panic(|| drop(work));
+            last_steps.run(&Err(Error::Cancelled));
             job.publish(Err(Error::Cancelled), None);
+            self.drive(job);
         }
     }
 }

@@ -1,10 +1,14 @@
 //! A place in the order for work that the caller does itself, such as touching host memory.
 
 use std::cell::RefCell;
-use std::sync::Arc;
+use std::slice;
+use std::sync::{Arc, MutexGuard};
+
+use smallvec::smallvec;
 
 use super::Scheduler;
-use super::job::{Job, JobClass, JobSpec};
+use super::job::{Job, JobClass, JobSpec, Launch};
+use super::run_queue::RunQueue;
 use crate::base::error::{Error, Result};
 use crate::base::sync::{catch_panic, lock};
 use crate::memory::access::Access;
@@ -36,8 +40,8 @@ struct Hold<'a> {
 impl Scheduler {
     /// Runs `inside` on this thread after all earlier work that conflicts with `access`, and
     /// before all later.
-    pub fn hold<T>(&self, access: Access, inside: impl FnOnce() -> T) -> Result<T> {
-        let job = self.add(held(access.clone()), self.task(), None)?;
+    pub fn hold<T>(self: &Arc<Self>, access: Access, inside: impl FnOnce() -> T) -> Result<T> {
+        let job = self.add_held(self.admissible(slice::from_ref(&access))?, access.clone());
         self.help_until(&job, None, || job.is_admitted());
 
         // In an exit handler, the thread's locals have been destroyed already.
@@ -55,12 +59,12 @@ impl Scheduler {
     }
 
     /// As `hold`, for code that touches no bytes. It cannot fail, so a borrow's end can rely on it.
-    pub fn drain(&self, access: Access, inside: impl FnOnce()) {
+    pub fn drain(self: &Arc<Self>, access: Access, inside: impl FnOnce()) {
         // No work runs in a forked child.
         if crate::base::process::is_forked() {
             return inside();
         }
-        let job = lock(&self.run_queue).add(held(access), self.task(), None);
+        let job = self.add_held(lock(&self.run_queue), access);
         while !job.is_admitted() {
             catch_panic(|| self.help_until(&job, None, || job.is_admitted()));
         }
@@ -68,16 +72,21 @@ impl Scheduler {
         // This retires the job without changing which ranges are poisoned.
         self.retire(&job, &Err(Error::Cancelled), Some(false));
     }
-}
 
-fn held(access: Access) -> JobSpec {
-    let accesses = [access].into_iter().collect();
-    JobSpec {
-        operation: "host access",
-        route: Route::Direct,
-        bytes: 0,
-        class: JobClass::Held,
-        accesses,
+    fn add_held(
+        self: &Arc<Self>,
+        mut run_queue: MutexGuard<'_, RunQueue>,
+        access: Access,
+    ) -> Arc<Job> {
+        let spec = JobSpec {
+            operation: "host access",
+            route: Route::Direct,
+            bytes: 0,
+            class: JobClass::Held,
+            accesses: smallvec![access],
+        };
+        run_queue
+            .add(spec, |spec, id| Job::new(self, id, spec, self.task(), None, Launch::default()))
     }
 }
 

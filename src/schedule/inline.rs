@@ -2,18 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Report, Scheduler};
+use super::{Report, Scheduler, Urgency};
 use crate::base::error::Result;
 use crate::base::sync::lock;
 use crate::memory::access::Access;
 use crate::planner::route::Route;
 
 impl Scheduler {
-    /// Whether work on these bytes would begin at once, and would not be refused.
-    pub fn is_clear(&self, access: &Access) -> bool {
-        lock(&self.run_queue).is_clear(access)
-    }
-
     /// Runs `copy`, which must not panic. `None` means that the bytes are in use or poisoned, or
     /// that a timeline is being written. The caller then submits a job instead.
     pub fn inline(
@@ -21,12 +16,11 @@ impl Scheduler {
         accesses: [Access; 2],
         copy: impl FnOnce() -> Result<()>,
     ) -> Option<Result<Report>> {
-        crate::memory::reservation::refuse_reserved(&accesses).ok()?;
         let began = self.resources.trace.is_none().then(Instant::now)?;
         let id = lock(&self.run_queue).add_inline(&accesses)?;
         let (outcome, bytes) = (copy(), accesses[0].bytes.bounds().len());
         if lock(&self.run_queue).retire_inline(id, &accesses, &outcome) {
-            self.wake(true);
+            self.wake(Urgency::Now);
         }
         let (elapsed, queued) = (began.elapsed(), Duration::ZERO);
         Some(outcome.map(|()| Report {

@@ -9,10 +9,15 @@ use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
-use crate::base::error::Result;
+use super::parking::Parking;
+use super::{Claim, Scheduler};
+use crate::base::error::{Error, Result};
 use crate::base::sync::{catch_panic, lock};
 use crate::base::timeout::Timeout;
-use crate::memory::access::Access;
+use crate::driver::mark::{Mark, Marks};
+use crate::driver::opencl::Queue;
+use crate::memory::access::Accesses;
+use crate::memory::storage::Storage;
 use crate::planner::order::JobId;
 use crate::planner::route::Route;
 use crate::route::task::Task;
@@ -48,8 +53,8 @@ pub enum JobClass {
     },
     /// The caller's commands on one device. They may run for any time.
     Kernel(u64),
-    /// Waits for an app's queues, then submits a copy. The submitter does not begin it.
-    Fence,
+    /// It depends on another rank, which may be waiting for any job of this class.
+    Remote,
     /// Not polled: the submitter does the work itself once it may begin.
     Held,
 }
@@ -64,7 +69,7 @@ impl JobClass {
         match self {
             Self::Copy { .. } => 8,
             Self::Kernel(_) => 16,
-            Self::Fence | Self::Held => usize::MAX,
+            Self::Remote | Self::Held => usize::MAX,
         }
     }
 }
@@ -76,7 +81,52 @@ pub struct JobSpec {
     pub route: Route,
     pub bytes: usize,
     pub class: JobClass,
-    pub accesses: SmallVec<[Access; 2]>,
+    pub accesses: Accesses,
+}
+
+/// What the submitter does next.
+#[derive(Clone, Copy, PartialEq, Default)]
+#[doc(hidden)]
+pub enum Caller {
+    #[default]
+    Returns,
+    /// It waits straight away, so waking the background thread would only cost it a system call.
+    Waits,
+}
+
+/// Runs when a job has ended in any way, even if it never began or has timed out, and before any
+/// waiter hears of that.
+pub type Epilogue = Box<dyn FnOnce(Result<(), &Error>) + Send>;
+
+/// What belongs to one run of some work.
+#[derive(Default)]
+pub struct Launch {
+    pub caller: Caller,
+    /// The app's work that comes first.
+    pub marks: Marks,
+    pub epilogue: Option<Epilogue>,
+    /// A job of the class `Remote` has one.
+    pub claim: Option<Arc<Claim>>,
+    /// The job holds up the app's queues, so the process's exit cancels it.
+    pub holds_app_queues: bool,
+}
+
+impl Launch {
+    /// Follows the work that the app has put in some queues, and in the streams of some storages, so far.
+    /// A caller that waits anyway waits for the queues here, which is quicker than a marker.
+    pub fn after(storages: &[Arc<Storage>], queues: &[Arc<Queue>], caller: Caller) -> Result<Self> {
+        let mut marks = Marks::new();
+        for stream in storages.iter().flat_map(|storage| &storage.streams) {
+            marks.push(Mark::Stream(stream.mark()?));
+        }
+        for queue in queues {
+            match caller {
+                Caller::Returns => marks.push(Mark::of_queue(queue)?),
+                Caller::Waits => queue.drain()?,
+            }
+        }
+        Ok(Self { caller, marks, ..Self::default() })
+    }
 }
 
 pub struct Job {
@@ -89,6 +139,13 @@ pub struct Job {
     /// Threads that wait for the job and drive it themselves.
     pub(super) waiters: AtomicUsize,
     admitted: AtomicBool,
+    /// Whether its marks have yet to pass.
+    pub(super) awaits_app: AtomicBool,
+    /// Its driver takes one thread at a time, so only the app's threads poll it.
+    pub(super) is_deferred: bool,
+    pub(super) holds_app_queues: bool,
+    /// Set for a job of the class `Remote`, with the waker that ends its parking.
+    pub(super) parking: Option<(Arc<Parking>, Waker)>,
     /// Set under the lock of `sleepers`, so that nobody goes to sleep just after it.
     outcome: OnceLock<Result<Report>>,
     sleepers: Mutex<Sleepers>,
@@ -98,6 +155,10 @@ pub struct Job {
 pub struct Body {
     /// `None` once the work has ended, or was cancelled before it began.
     pub work: Option<Work>,
+    pub marks: Marks,
+    pub epilogue: Option<Epilogue>,
+    /// The job's share of its claim, which keeps the claim if the caller has dropped its handle.
+    pub claim: Option<Arc<Claim>>,
     pub began: Option<Instant>,
     /// Runs while the work waits for a device that does not answer.
     pub stall: Option<Timeout>,
@@ -112,14 +173,35 @@ struct Sleepers {
 }
 
 impl Job {
-    pub(super) fn new(spec: JobSpec, task: Arc<Task>, work: Option<Work>, id: JobId) -> Self {
-        let submitted = Instant::now();
+    pub(super) fn new(
+        scheduler: &Arc<Scheduler>,
+        id: JobId,
+        spec: JobSpec,
+        task: Arc<Task>,
+        work: Option<Work>,
+        launch: Launch,
+    ) -> Self {
+        let Launch { marks, epilogue, claim, holds_app_queues, .. } = launch;
+        let parking =
+            (spec.class == JobClass::Remote).then(|| Parking::new(id, Arc::downgrade(scheduler)));
         Self {
             spec,
             task,
             id,
-            submitted,
-            body: Mutex::new(Body { work, began: None, stall: None, cancelled_early: None }),
+            submitted: Instant::now(),
+            awaits_app: AtomicBool::new(!marks.is_empty()),
+            is_deferred: marks.iter().any(Mark::is_deferred),
+            holds_app_queues,
+            parking: parking.map(|parking| (parking.clone(), Waker::from(parking))),
+            body: Mutex::new(Body {
+                work,
+                marks,
+                epilogue,
+                claim,
+                began: None,
+                stall: None,
+                cancelled_early: None,
+            }),
             waiters: AtomicUsize::new(0),
             admitted: AtomicBool::new(false),
             outcome: OnceLock::new(),
@@ -132,9 +214,30 @@ impl Job {
         self.task.route_in_place_of(self.spec.route)
     }
 
-    /// Whether nothing earlier holds it back any more.
+    pub fn is_remote(&self) -> bool {
+        self.spec.class == JobClass::Remote
+    }
+
+    /// Whether a poll could move it on.
     pub fn is_admitted(&self) -> bool {
         self.admitted.load(Acquire)
+    }
+
+    /// Drops `owner` once the work has ended, which may be at once.
+    pub fn keep_until_ended(&self, owner: impl Send + 'static) {
+        let mut body = lock(&self.body);
+        if body.work.is_some() {
+            let earlier = body.epilogue.take();
+            body.epilogue = Some(Box::new(move |outcome| {
+                earlier.into_iter().for_each(|epilogue| epilogue(outcome));
+                drop(owner);
+            }));
+        }
+    }
+
+    /// Whether its work has been polled. It may be true a moment too early.
+    pub fn has_begun(&self) -> bool {
+        self.is_admitted() && !self.awaits_app.load(Acquire)
     }
 
     pub fn has_ended(&self) -> bool {
@@ -165,14 +268,15 @@ impl Job {
         }
     }
 
+    /// Makes a job whose marks have passed wait for room in its class.
+    pub(super) fn hold_back(&self) {
+        self.admitted.store(false, Release);
+    }
+
     pub(super) fn publish(&self, outcome: Result<()>, began: Option<Instant>) {
         let (route, bytes, elapsed) = (self.route(), self.spec.bytes, self.submitted.elapsed());
-        let began = self.task.late_start.get().copied().or(began);
         let queued = began.map_or(elapsed, |began| began.saturating_duration_since(self.submitted));
-        // A fence's copy is a job of its own.
-        if let Some(trace) =
-            self.task.resources.trace.filter(|_| self.spec.class != JobClass::Fence)
-        {
+        if let Some(trace) = self.task.resources.trace {
             let (id, operation, submitted) = (self.task.id, self.spec.operation, self.submitted);
             trace.transfer(TransferSpan {
                 id,

@@ -1,67 +1,91 @@
 //! Owns all work in flight: it orders jobs, admits them, polls them and times them out.
 //!
-//! A job is polled by whichever thread gets its lock: the one that submitted it, one that waits
-//! for it, or the background thread. Locks are taken in this order: a job, the run queue, any other.
+//! A job takes its place in the order when it is submitted. It then waits for the earlier jobs on its
+//! bytes, for the app's own work, and for room in its class, and only then begins.
+//!
+//! A job is polled by whichever thread gets its lock: the thread that submitted it, a thread that waits
+//! for it, or the background thread. Locks are taken in this order: a job, an endpoint, the run queue,
+//! any other.
 
 mod background;
-mod backoff;
+mod claim;
 mod drive;
 mod hold;
 mod inline;
 mod job;
-mod progress_guard;
+mod parking;
+mod rota;
 mod run_queue;
 pub mod transfer;
+mod wait;
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::thread;
 use std::thread::{JoinHandle, Thread};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-pub use self::backoff::Backoff;
+pub use self::claim::Claim;
 use self::drive::Stuck;
-use self::job::Work;
-pub use self::job::{Job, JobClass, JobSpec, Report};
+pub use self::job::{Caller, Job, JobClass, JobSpec, Launch, Report};
 pub use self::run_queue::Counters;
 use self::run_queue::RunQueue;
 use crate::base::error::{Error, Result};
 use crate::base::sync::{box_pin, lock};
 use crate::base::{exit, process};
-use crate::memory::reservation;
+use crate::memory::access::Access;
 use crate::route::task::{Resources, Task};
 use crate::schedule::transfer::Transfer;
+use crate::wire::polling::{Poller, poll_all};
 
 /// Submitting is refused while this much work is pending.
 pub const MAX_PENDING: usize = 1_000_000;
 
 pub struct Scheduler {
     pub resources: Arc<Resources>,
-    timeout: Option<Duration>,
+    pub timeout: Option<Duration>,
+    /// The ID of its engine.
+    engine: u64,
     run_queue: Mutex<RunQueue>,
     stuck: Mutex<Vec<Stuck>>,
     thread: OnceLock<Thread>,
     joiner: Mutex<Option<JoinHandle<()>>>,
     /// Counts the times that there may have been new work for the background thread.
     wake_count: AtomicU64,
-    /// Threads that are doing the background thread's work for now.
-    progress_guards: AtomicUsize,
+    /// The threads that wait for other ranks, and do the background thread's work meanwhile.
+    rank_waiters: AtomicUsize,
+    /// Whether any job so far has had a deferred mark, and so was left to the app's threads.
+    has_had_deferred_jobs: AtomicBool,
     asleep: AtomicBool,
     closed: AtomicBool,
 }
 
+/// How soon the background thread should look for work.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Urgency {
+    Now,
+    /// A thread that is awake is left to find the work by itself, which saves a system call.
+    NextPoll,
+}
+
 impl Scheduler {
-    pub fn start(resources: Resources, timeout: Option<Duration>) -> Result<Arc<Self>> {
+    pub fn start(
+        engine: u64,
+        resources: Resources,
+        timeout: Option<Duration>,
+    ) -> Result<Arc<Self>> {
         let scheduler = Arc::new(Self {
             resources: Arc::new(resources),
             timeout,
+            engine,
             run_queue: Mutex::default(),
             stuck: Mutex::default(),
             thread: OnceLock::new(),
             joiner: Mutex::default(),
             wake_count: AtomicU64::new(0),
-            progress_guards: AtomicUsize::new(0),
+            rank_waiters: AtomicUsize::new(0),
+            has_had_deferred_jobs: AtomicBool::new(false),
             asleep: AtomicBool::new(false),
             closed: AtomicBool::new(false),
         });
@@ -77,11 +101,11 @@ impl Scheduler {
             return;
         }
         self.closed.store(true, SeqCst);
-        self.wake(true);
+        self.wake(Urgency::Now);
         let joiner = lock(&self.joiner).take();
         if let Some(joiner) = joiner
             && joiner.thread().id() != thread::current().id()
-            && self.counters().pending == 0
+            && self.pending() == 0
             && !exit::Stage::Halted.is_reached()
         {
             let _ = joiner.join();
@@ -93,124 +117,84 @@ impl Scheduler {
         Counters { pool_bytes, pool_bytes_in_use, ..lock(&self.run_queue).counters }
     }
 
-    /// Puts work in the order, and begins it on this thread if nothing holds it back.
+    fn pending(&self) -> usize {
+        lock(&self.run_queue).counters.pending
+    }
+
+    /// Puts work in the order. Unless the caller is going to wait, it begins the work on this thread if
+    /// nothing holds it back.
     pub fn submit<F>(
         self: &Arc<Self>,
         spec: JobSpec,
+        launch: Launch,
         work: impl FnOnce(Arc<Task>) -> F,
     ) -> Result<Transfer>
     where
         F: Future<Output = Result<()>> + Send + 'static,
     {
-        let transfer = self.submit_awaited(spec, work)?;
-        let job = &transfer.job;
-        if job.is_admitted() {
-            if job.spec.class != JobClass::Fence {
-                // Or the background thread would spin on the job's lock meanwhile.
-                job.waiters.fetch_add(1, SeqCst);
-                self.drive(job);
-                job.waiters.fetch_sub(1, SeqCst);
-            }
-            if !job.has_ended() {
-                // The submitter of a short copy is usually about to wait for it.
-                self.wake(!matches!(job.spec.class, JobClass::Copy { size: 0, .. }));
-            }
+        let (task, caller, claim) = (self.task(), launch.caller, launch.claim.clone());
+        let work = box_pin(|| work(task.clone()));
+        let mut run_queue = match claim {
+            Some(_) => lock(&self.run_queue),
+            None => self.admissible(&spec.accesses)?,
+        };
+        let job =
+            run_queue.add(spec, |spec, id| Job::new(self, id, spec, task, Some(work), launch));
+        drop(run_queue);
+        if job.is_deferred {
+            self.has_had_deferred_jobs.store(true, SeqCst);
         }
-        Ok(transfer)
+        if caller == Caller::Returns {
+            self.begin(&job);
+        }
+        Ok(Transfer { job, scheduler: self.clone(), claim })
     }
 
-    /// As `submit`, for a caller that waits for the transfer straight away. Waking the background
-    /// thread would only cost it a system call.
-    pub fn submit_awaited<F>(
-        self: &Arc<Self>,
-        spec: JobSpec,
-        work: impl FnOnce(Arc<Task>) -> F,
-    ) -> Result<Transfer>
-    where
-        F: Future<Output = Result<()>> + Send + 'static,
-    {
-        let task = self.task();
-        Ok(Transfer {
-            job: self.add(spec, task.clone(), Some(box_pin(|| work(task))))?,
-            scheduler: self.clone(),
-        })
+    fn begin(&self, job: &Job) {
+        if job.is_admitted() && !job.is_deferred {
+            // Or the background thread would spin on the job's lock meanwhile.
+            job.waiters.fetch_add(1, SeqCst);
+            self.drive(job);
+            job.waiters.fetch_sub(1, SeqCst);
+        }
+        if job.is_remote() {
+            poll_all(Poller::App);
+            self.wake(Urgency::NextPoll);
+        } else if job.is_admitted() && !job.has_ended() {
+            // The submitter of a short copy is usually about to wait for it.
+            let is_short = matches!(job.spec.class, JobClass::Copy { size: 0, .. });
+            self.wake(if is_short { Urgency::NextPoll } else { Urgency::Now });
+        }
     }
 
     fn task(&self) -> Arc<Task> {
         Arc::new(Task::new(self.resources.clone()))
     }
 
-    fn add(&self, spec: JobSpec, task: Arc<Task>, work: Option<Work>) -> Result<Arc<Job>> {
+    /// Locks the run queue, unless new work with these accesses must be refused.
+    fn admissible(&self, accesses: &[Access]) -> Result<MutexGuard<'_, RunQueue>> {
         process::refuse_if_forked()?;
-        hold::refuse_self_conflict(&spec.accesses)?;
-        reservation::refuse_reserved(&spec.accesses)?;
+        hold::refuse_self_conflict(accesses)?;
         let mut run_queue = lock(&self.run_queue);
         if run_queue.counters.pending >= MAX_PENDING {
             let (count, limit) = (MAX_PENDING + 1, MAX_PENDING);
             return Err(Error::Limit { what: "pending transfers", count, limit });
         }
-        Ok(run_queue.add(spec, task, work))
+        run_queue.refuse_claimed(accesses)?;
+        Ok(run_queue)
     }
 
-    /// Tells the background thread to look for work. Unless `now` is set, a thread that is
-    /// awake is left to find it at its next poll.
-    pub fn wake(&self, now: bool) {
+    /// Tells the background thread to look for work.
+    pub fn wake(&self, urgency: Urgency) {
+        // The last of these threads to stop waiting hands the work back.
+        if self.rank_waiters.load(SeqCst) > 0 {
+            return;
+        }
         self.wake_count.fetch_add(1, SeqCst);
-        if (now || self.asleep.load(SeqCst))
-            && self.progress_guards.load(SeqCst) == 0
+        if (urgency == Urgency::Now || self.asleep.load(SeqCst))
             && let Some(thread) = self.thread.get()
         {
             thread.unpark();
         }
     }
-
-    /// Drives the job on this thread until it ends or the deadline passes.
-    pub fn wait(&self, job: &Job, deadline: Option<Instant>) -> Option<Result<Report>> {
-        if let Err(error) = process::refuse_if_forked() {
-            return job.outcome().or(Some(Err(error)));
-        }
-        self.help_until(job, deadline, || job.is_admitted() || job.has_ended());
-        if job.is_admitted() && !job.has_ended() {
-            job.waiters.fetch_add(1, SeqCst);
-            let mut backoff = Backoff::new();
-            loop {
-                let progressed = self.drive(job) | self.drive_if_halted();
-                if job.has_ended() || time_left(deadline).is_zero() {
-                    break;
-                }
-                if let Some(pause) = backoff.rest(progressed) {
-                    job.sleep(pause.min(time_left(deadline)), || job.has_ended());
-                }
-            }
-            job.waiters.fetch_sub(1, SeqCst);
-            // A cancelled job can have ended and still need a poll to leave the order.
-            if !job.has_succeeded() {
-                self.wake(true);
-            }
-        }
-        job.outcome()
-    }
-
-    /// At exit the background thread has stopped. A waiter must then drive the other jobs too, since
-    /// they may hold the slots and locks that its own needs.
-    pub fn drive_if_halted(&self) -> bool {
-        exit::Stage::Halted.is_reached() && self.drive_unawaited() == Some(true)
-    }
-
-    /// Drives the jobs ahead of `job` for as long as they keep making progress. After that it leaves
-    /// them to the background thread, and sleeps until `enough` holds.
-    fn help_until(&self, job: &Job, deadline: Option<Instant>, enough: impl Fn() -> bool) {
-        let mut backoff = None;
-        while !enough() && !time_left(deadline).is_zero() {
-            let progressed = self.drive_unawaited() == Some(true);
-            if backoff.get_or_insert_with(Backoff::new).rest(progressed).is_some() {
-                self.wake(true);
-                job.sleep(time_left(deadline), || enough() || exit::Stage::Halted.is_reached());
-            }
-        }
-    }
-}
-
-fn time_left(deadline: Option<Instant>) -> Duration {
-    deadline.map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(Instant::now()))
 }

@@ -2,16 +2,17 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use rustc_hash::FxHashMap;
 
-use super::job::{Job, JobClass, JobSpec, Work};
+use super::job::{Job, JobClass, JobSpec};
+use super::rota::{Rota, Round};
 use crate::base::direction::Direction;
 use crate::base::error::{Error, Result};
 use crate::memory::access::Access;
 use crate::planner::footprint::Footprint;
 use crate::planner::order::{JobId, Order, Usage};
-use crate::route::task::Task;
 
 /// What an engine has done, from [`Engine::counters`](crate::Engine::counters).
 #[derive(Debug, Clone, Copy, Default)]
@@ -40,9 +41,23 @@ pub struct RunQueue {
     /// The jobs that wait for conflicting work.
     blocked: FxHashMap<JobId, Arc<Job>>,
     classes: FxHashMap<JobClass, ClassQueue>,
-    /// The jobs that have been admitted and need polling.
-    pub running: Vec<Arc<Job>>,
+    /// The jobs that any thread may poll.
+    ordinary: Pollable,
+    /// The jobs that only the app's threads may poll.
+    deferred: Pollable,
+    /// The jobs that wait for a packet from another rank.
+    parked: FxHashMap<JobId, Arc<Job>>,
+    /// Counts the times that a job has become pollable.
+    admissions: u64,
     pub counters: Counters,
+}
+
+#[derive(Default)]
+struct Pollable {
+    /// These wait for the app's queues or streams. They take no room in their class, since the app's
+    /// work may be waiting for another job of that class.
+    awaiting_app: Rota,
+    running: Rota,
 }
 
 #[derive(Default)]
@@ -51,65 +66,175 @@ struct ClassQueue {
     waiting: VecDeque<Arc<Job>>,
 }
 
+/// The jobs that a thread may poll.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reach {
+    /// For the background thread.
+    Ordinary,
+    /// The deferred jobs that may hold slots and locks.
+    BegunDeferred,
+    All,
+}
+
 impl RunQueue {
-    pub fn add(&mut self, spec: JobSpec, task: Arc<Task>, work: Option<Work>) -> Arc<Job> {
-        let (id, free) = self.order.add(spec.accesses.iter().map(Access::usage));
-        let job = Arc::new(Job::new(spec, task, work, id));
+    pub fn add(&mut self, spec: JobSpec, make: impl FnOnce(JobSpec, JobId) -> Job) -> Arc<Job> {
+        let usages = spec.accesses.iter().map(Access::usage);
+        let (id, is_free) = match spec.class {
+            JobClass::Remote => self.order.add_claimed(usages),
+            _ => self.order.add(usages),
+        };
+        let job = Arc::new(make(spec, id));
         self.counters.pending += 1;
-        if free {
-            self.admit_or_queue(job.clone());
+        if is_free {
+            self.unblock(job.clone());
         } else {
             self.blocked.insert(id, job.clone());
         }
         job
     }
 
-    /// All jobs that are waiting or running.
-    pub fn jobs(&self) -> Vec<Arc<Job>> {
+    pub fn refuse_claimed(&mut self, accesses: &[Access]) -> Result<()> {
+        const HOLDER: &str = "a message or an exchange with another rank; wait for that first";
+        match self
+            .order
+            .find_claimed(accesses.iter().map(Access::usage))
+            .map(|index| &accesses[index])
+        {
+            Some(Access { allocation, bytes, .. }) => {
+                Err(Error::InUse { bytes: allocation.offsets_of(&bytes.bounds()), holder: HOLDER })
+            }
+            None => Ok(()),
+        }
+    }
+
+    pub fn claim(&mut self, accesses: &[Access]) -> JobId {
+        self.order.claim(accesses.iter().map(Access::usage))
+    }
+
+    pub fn release(&mut self, claim: JobId, accesses: &[Access]) {
+        self.order.release(claim);
+        self.forget_poison(accesses);
+    }
+
+    /// All jobs that have not been retired.
+    pub fn jobs(&self) -> impl Iterator<Item = &Arc<Job>> {
         let queued = self.classes.values().flat_map(|class_queue| &class_queue.waiting);
-        self.blocked.values().chain(queued).chain(&self.running).cloned().collect()
+        let pollable = [&self.ordinary, &self.deferred].into_iter();
+        let pollable = pollable.flat_map(|jobs| jobs.awaiting_app.all().chain(jobs.running.all()));
+        self.blocked.values().chain(queued).chain(pollable).chain(self.parked.values())
+    }
+
+    pub fn remote_jobs_on(&mut self, access: &Access) -> Vec<Arc<Job>> {
+        if self.order.find_claimed(std::iter::once(access.usage())).is_none() {
+            return Vec::new();
+        }
+        let conflicts =
+            |job: &&Arc<Job>| job.spec.accesses.iter().any(|other| other.conflicts_with(access));
+        self.jobs().filter(|job| job.is_remote()).filter(conflicts).cloned().collect()
+    }
+
+    pub fn has_deferred_jobs(&self) -> bool {
+        !self.deferred.awaiting_app.is_empty() || !self.deferred.running.is_empty()
+    }
+
+    /// The jobs to poll next, among those that no thread waits for.
+    pub fn round(&mut self, reach: Reach) -> Round {
+        let mut round = Round::new();
+        if reach != Reach::BegunDeferred {
+            self.ordinary.running.add_round(&mut round);
+            self.ordinary.awaiting_app.add_round(&mut round);
+        }
+        if reach != Reach::Ordinary {
+            self.deferred.running.add_round(&mut round);
+        }
+        if reach == Reach::All {
+            self.deferred.awaiting_app.add_round(&mut round);
+        }
+        round
+    }
+
+    fn pollable(&mut self, job: &Job) -> &mut Pollable {
+        if job.is_deferred { &mut self.deferred } else { &mut self.ordinary }
+    }
+
+    fn unblock(&mut self, job: Arc<Job>) {
+        if !job.awaits_app.load(SeqCst) {
+            return self.admit_or_queue(job);
+        }
+        job.admit();
+        self.admissions += 1;
+        self.pollable(&job).awaiting_app.insert(job);
+    }
+
+    /// Moves a job on whose marks have passed.
+    pub fn pass_marks(&mut self, job: &Job) {
+        job.awaits_app.store(false, SeqCst);
+        if let Some(job) = self.pollable(job).awaiting_app.remove(job.id) {
+            self.admit_or_queue(job);
+        }
     }
 
     fn admit_or_queue(&mut self, job: Arc<Job>) {
         let class_queue = self.classes.entry(job.spec.class).or_default();
         if class_queue.running == job.spec.class.max_running() {
+            job.hold_back();
             return class_queue.waiting.push_back(job);
         }
         class_queue.running += 1;
         job.admit();
         if job.spec.class != JobClass::Held {
-            self.running.push(job);
+            self.admissions += 1;
+            self.pollable(&job).running.insert(job);
         }
     }
 
-    /// Whether a failure with `error` must make the job's destination unreadable. A cancel or a
-    /// refusal that wrote nothing need not, unless later work is already counting on the new bytes.
+    pub fn park(&mut self, id: JobId) {
+        let job = self.ordinary.running.remove(id).or_else(|| self.deferred.running.remove(id));
+        self.parked.extend(job.map(|job| (id, job)));
+    }
+
+    pub fn unpark(&mut self, id: JobId) {
+        if let Some(job) = self.parked.remove(&id) {
+            self.pollable(&job).running.insert(job);
+        }
+    }
+
+    /// Whether a failure with `error` must make the job's destination unreadable. A job that was stopped
+    /// before it wrote anything need not, unless later work is already counting on the new bytes.
     pub fn poisons(&self, job: &Job, error: &Error) -> bool {
-        !matches!(error, Error::Cancelled | Error::RouteUnavailable { .. })
-            || job.task.has_written()
-            || self.order.is_awaited_as_writer(job.id)
+        let was_stopped = matches!(error, Error::Cancelled | Error::RouteUnavailable { .. })
+            || job.is_remote()
+            || job.awaits_app.load(SeqCst);
+        !was_stopped || job.task.has_written() || self.order.is_awaited_as_writer(job.id)
     }
 
     /// Takes an admitted job out of the order, and says whether that let others run.
     pub fn retire(&mut self, job: &Job, outcome: &Result<()>, poisons: bool) -> bool {
-        // A fence's copy is a job of its own.
-        let counted = !matches!(job.spec.class, JobClass::Fence | JobClass::Held);
-        self.record(&job.spec.accesses, outcome, poisons, counted.then_some(job.spec.bytes));
-
-        self.running.retain(|running| running.id != job.id);
-        let (before, crowded) = (self.running.len(), self.classes.len() > KEPT_CLASSES);
-
-        if let Some(class_queue) = self.classes.get_mut(&job.spec.class) {
-            class_queue.running -= 1;
-            match class_queue.waiting.pop_front() {
-                Some(next) => self.admit_or_queue(next),
-                None if class_queue.running > 0 => {}
-                None if crowded => self.classes.retain(|_, class_queue| class_queue.running > 0),
-                None => class_queue.waiting.shrink_to_fit(),
+        let is_counted = job.spec.class != JobClass::Held;
+        self.record(&job.spec.accesses, outcome, poisons, is_counted.then_some(job.spec.bytes));
+        let before = self.admissions;
+        if job.awaits_app.load(SeqCst) {
+            self.pollable(job).awaiting_app.remove(job.id);
+        } else {
+            if self.pollable(job).running.remove(job.id).is_none() {
+                self.parked.remove(&job.id);
             }
+            self.leave_class(job.spec.class);
         }
         self.leave_order(job.id, &job.spec.accesses);
-        self.running.len() > before
+        self.admissions > before
+    }
+
+    fn leave_class(&mut self, class: JobClass) {
+        let is_crowded = self.classes.len() > KEPT_CLASSES;
+        let Some(class_queue) = self.classes.get_mut(&class) else { return };
+        class_queue.running -= 1;
+        match class_queue.waiting.pop_front() {
+            Some(next) => self.admit_or_queue(next),
+            None if class_queue.running > 0 => {}
+            None if is_crowded => self.classes.retain(|_, class_queue| class_queue.running > 0),
+            None => class_queue.waiting.shrink_to_fit(),
+        }
     }
 
     /// Whether work on these bytes would begin at once.
@@ -130,10 +255,10 @@ impl RunQueue {
 
     /// Takes such a copy out of the order, and says whether that let other jobs run.
     pub fn retire_inline(&mut self, id: JobId, accesses: &[Access], outcome: &Result<()>) -> bool {
-        let before = self.running.len();
+        let before = self.admissions;
         self.record(accesses, outcome, true, Some(accesses[0].bytes.bounds().len()));
         self.leave_order(id, accesses);
-        self.running.len() > before
+        self.admissions > before
     }
 
     /// `bytes` is `None` for work that is not counted.
@@ -164,7 +289,7 @@ impl RunQueue {
     fn leave_order(&mut self, id: JobId, accesses: &[Access]) {
         for id in self.order.finish(id) {
             if let Some(freed) = self.blocked.remove(&id) {
-                self.admit_or_queue(freed);
+                self.unblock(freed);
             }
         }
         self.forget_poison(accesses);

@@ -1,7 +1,6 @@
 //! The handle to submitted work.
 
 use std::fmt;
-use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -9,9 +8,7 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use crate::base::error::Result;
-use crate::base::exit;
-use crate::route::task::Task;
-use crate::schedule::{Job, Report, Scheduler};
+use crate::schedule::{Claim, Job, Report, Scheduler, Urgency};
 
 /// A copy or a kernel that has been submitted.
 ///
@@ -49,13 +46,15 @@ use crate::schedule::{Job, Report, Scheduler};
 pub struct Transfer {
     pub(crate) job: Arc<Job>,
     pub(crate) scheduler: Arc<Scheduler>,
+    /// The claim of work with another rank, which ends when the caller hears how that work has.
+    pub(crate) claim: Option<Arc<Claim>>,
 }
 
 impl Transfer {
     /// Blocks until the work has ended. It can be called again, and gives the same answer.
     pub fn wait(&self) -> Result<Report> {
         loop {
-            if let Some(outcome) = self.scheduler.wait(&self.job, None) {
+            if let Some(outcome) = self.wait_until(None) {
                 return outcome;
             }
         }
@@ -63,16 +62,42 @@ impl Transfer {
 
     /// As [`wait`](Self::wait), but `None` if `timeout` passes first. The work then goes on.
     pub fn wait_timeout(&self, timeout: Duration) -> Option<Result<Report>> {
-        self.scheduler.wait(&self.job, Instant::now().checked_add(timeout))
+        self.wait_until(Instant::now().checked_add(timeout))
+    }
+
+    fn wait_until(&self, deadline: Option<Instant>) -> Option<Result<Report>> {
+        let outcome = self.scheduler.wait(&self.job, deadline)?;
+        if let Some(claim) = &self.claim {
+            claim.release();
+        }
+        Some(outcome)
     }
 
     /// How the work ended, or `None` if it has not. It does not wait.
     pub fn try_wait(&self) -> Option<Result<Report>> {
-        if crate::base::process::is_forked() {
+        if crate::base::process::is_forked()
+            || self.job.is_remote()
+            || self.scheduler.relies_on_waiters()
+        {
             return self.wait_timeout(Duration::ZERO);
         }
-        self.scheduler.drive_if_halted();
-        self.poll_once()
+        self.scheduler.drive(&self.job);
+        self.job.outcome()
+    }
+
+    /// Whether the work ends while the caller waits. It gives the app's earlier work `app_time` to end,
+    /// and then the work itself `own_time`.
+    pub(crate) fn ends_soon(&self, app_time: Duration, own_time: Duration) -> bool {
+        let began = Instant::now();
+        while self.job.is_admitted()
+            && self.job.awaits_app.load(SeqCst)
+            && began.elapsed() < app_time
+        {
+            if !self.scheduler.drive(&self.job) {
+                std::thread::yield_now();
+            }
+        }
+        !self.job.awaits_app.load(SeqCst) && self.wait_timeout(own_time).is_some()
     }
 
     /// Waits for a transfer of borrowed memory, even if something unwinds through the wait.
@@ -87,45 +112,6 @@ impl Transfer {
             }
         }
         Borrowing(self).0.wait()
-    }
-
-    /// Drives this transfer as the work of another job, whose `task` takes on its progress, its route
-    /// and its start. The transfer is cancelled once `should_cancel` holds.
-    pub(crate) async fn drive_within(
-        &self,
-        task: &Task,
-        should_cancel: impl Fn() -> bool,
-    ) -> Result<()> {
-        // The background thread leaves it to whoever drives the outer job.
-        self.job.waiters.fetch_add(1, SeqCst);
-        let report = poll_fn(|_| {
-            if should_cancel() {
-                self.cancel();
-            }
-            let steps = self.job.task.steps();
-            let outcome = self.poll_once();
-            if self.job.task.steps() != steps {
-                task.step();
-            }
-            task.add_bytes(self.bytes_done() - task.bytes());
-            outcome.map_or(Poll::Pending, Poll::Ready)
-        })
-        .await;
-        self.job.waiters.fetch_sub(1, SeqCst);
-        // A cancelled job can have ended and still need a poll to leave the order.
-        let report = report.inspect_err(|_| self.scheduler.wake(true))?;
-        task.note_rerouted(self.job.spec.route, report.route);
-        task.add_saved_bytes(report.bytes - report.link_bytes);
-        task.late_start.get_or_init(|| self.job.submitted + report.queued);
-        Ok(())
-    }
-
-    /// As `try_wait`, for use inside other work: it drives nothing but this.
-    fn poll_once(&self) -> Option<Result<Report>> {
-        if self.job.is_admitted() {
-            self.scheduler.drive(&self.job);
-        }
-        self.job.outcome()
     }
 
     /// Asks the work to stop after the chunks that are in flight, and returns at once.
@@ -161,8 +147,8 @@ impl Future for Transfer {
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let outcome = self.try_wait().or_else(|| self.job.outcome_or_wake(context.waker()));
         outcome.map(Poll::Ready).unwrap_or_else(|| {
-            self.scheduler.wake(true);
-            if exit::Stage::Halted.is_reached() {
+            self.scheduler.wake(Urgency::Now);
+            if self.scheduler.relies_on_waiters() {
                 context.waker().wake_by_ref();
             }
             Poll::Pending

@@ -4,9 +4,9 @@ use std::fs;
 use std::path::Path;
 
 /// Each module of `src` may name only itself and those before it.
-const LAYERS: [&str; 13] = [
-    "base", "driver", "planner", "memory", "trace", "route", "schedule", "core", "probe", "api",
-    "interop", "ops", "ffi",
+const LAYERS: [&str; 15] = [
+    "base", "driver", "planner", "memory", "trace", "wire", "route", "schedule", "core", "probe",
+    "api", "interop", "ops", "untyped", "ffi",
 ];
 
 /// The code of a module, without its comments and its unit tests.

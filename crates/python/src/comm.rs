@@ -1,146 +1,83 @@
 //! A communicator, and the requests of its messages.
 
-use std::ffi::{CStr, CString, c_char};
 use std::sync::Mutex;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
-use std::thread::{self, ThreadId};
-use std::time::{Duration, Instant};
 
+use clferry::untyped::header::clferry_status;
+use clferry::untyped::{self, Caller, RankCollective, arithmetic};
+use pyo3::exceptions::PyResourceWarning;
 use pyo3::prelude::*;
 
-use crate::c_api::*;
+use crate::convert::{Place, call, exception, exception_for};
 use crate::engine::Engine;
-use crate::gil;
-use crate::mpi4py::Backend;
+use crate::gil::{self, DroppedWithoutGil};
+use crate::mpi4py::Mpi4py;
+use crate::wait;
 
 const CL_INVALID_OPERATION: i32 = -59;
 
-/// A wait spins for this long, and then sleeps between polls.
-const SPIN: Duration = Duration::from_millis(10);
-
-unsafe extern "C" {
-    safe fn clferry_last_route() -> *const c_char;
-    fn clferry_comm_create_over(engine: Handle, backend: &Backend, comm: &mut Handle) -> i32;
-    fn clferry_comm_destroy(comm: Handle);
-    fn clferry_isend(
-        comm: Handle,
-        src: &Place,
-        size: usize,
-        rank: i32,
-        tag: i32,
-        request: &mut Handle,
-    ) -> i32;
-    fn clferry_irecv(
-        comm: Handle,
-        dst: &Place,
-        size: usize,
-        rank: i32,
-        tag: i32,
-        request: &mut Handle,
-    ) -> i32;
-    fn clferry_request_test(request: Handle, ended: &mut u32, status: &mut [i32; 2]) -> i32;
-    fn clferry_comm_broadcast(comm: Handle, place: &Place, size: usize, root: i32) -> i32;
-    fn clferry_comm_all_gather(comm: Handle, src: &Place, dst: &Place, size: usize) -> i32;
-    fn clferry_comm_all_to_all(comm: Handle, src: &Place, dst: &Place, size: usize) -> i32;
-    fn clferry_comm_all_reduce(
-        comm: Handle,
-        src: &Place,
-        dst: &Place,
-        length: usize,
-        kind: u32,
-        operation: u32,
-    ) -> i32;
-    pub fn clferry_exchange_add_send(
-        exchange: Handle,
-        comm: Handle,
-        src: &Rect,
-        region: &[usize; 3],
-        rank: i32,
-        tag: i32,
-    ) -> i32;
-    pub fn clferry_exchange_add_recv(
-        exchange: Handle,
-        comm: Handle,
-        dst: &Rect,
-        region: &[usize; 3],
-        rank: i32,
-        tag: i32,
-    ) -> i32;
-    pub fn clferry_exchange_add_rank_halos(
-        exchange: Handle,
-        comm: Handle,
-        grid: &Grid,
-        cell_size: usize,
-        block: &Place,
-        tag: i32,
-    ) -> i32;
-}
-
-/// Closing is collective, so dropping one does not close it.
+/// Its requests and its exchanges keep it alive.
 #[pyclass(frozen, module = "clferry._native")]
-pub struct Comm {
-    /// It is 0 once closed.
-    handle: AtomicUsize,
-    owner: ThreadId,
-}
+pub struct Comm(DroppedWithoutGil<untyped::Comm>);
+
+/// A place, its size in bytes, the rank and the tag at the other end, and what keeps the memory alive.
+type MessageEnd = (Place, usize, i32, i32, Py<PyAny>);
 
 impl Comm {
-    pub fn handle(&self, py: Python<'_>) -> PyResult<Handle> {
-        let problem = match self.handle.load(Relaxed) {
-            0 => "the communicator has been closed",
-            _ if thread::current().id() != self.owner => {
-                "only the thread that made a communicator may use it"
-            }
-            handle => return Ok(handle),
-        };
-        Err(exception(py, CL_INVALID_OPERATION, problem.into()))
+    pub fn open(&self, py: Python<'_>) -> PyResult<&untyped::Comm> {
+        if self.0.is_closed() {
+            return Err(exception_for(
+                py,
+                CL_INVALID_OPERATION,
+                "the communicator has been closed".into(),
+            ));
+        }
+        self.0.check_usable().map_err(|error| exception(py, error))?;
+        Ok(&self.0)
     }
 }
 
 #[pymethods]
 impl Comm {
     #[new]
-    fn new(
-        engine: &Engine,
-        mpi: &Bound<'_, PyAny>,
-        comm: &Bound<'_, PyAny>,
-        refusal: Option<String>,
-    ) -> PyResult<Self> {
-        let (refusal, mut handle) = (refusal.map(CString::new).transpose()?, 0);
-        let backend = &Backend::new(mpi, comm, refusal.as_deref())?;
-        call(mpi.py(), || unsafe {
-            clferry_comm_create_over(engine.handle, backend, &mut handle)
-        })?;
-        Ok(Self { handle: handle.into(), owner: thread::current().id() })
+    fn new(engine: &Engine, mpi: &Bound<'_, PyAny>, comm: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let (backend, constants) = (Box::new(Mpi4py::new(mpi, comm)), Mpi4py::constants(mpi)?);
+        call(mpi.py(), || untyped::Comm::new(&engine.0, backend, constants))
+            .map(|comm| Self(DroppedWithoutGil::new(comm)))
     }
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        if self.handle.load(Relaxed) != 0 {
-            let handle = self.handle(py)?;
-            self.handle.store(0, Relaxed);
-            gil::released(py, || unsafe { clferry_comm_destroy(handle) });
-        }
+        self.0.check_thread().map_err(|error| exception(py, error))?;
+        gil::released(py, || {
+            self.0.close();
+            self.0.give_up();
+        });
         Ok(())
     }
 
-    /// `owner` keeps the memory alive.
-    fn post(
-        &self,
-        place: Place,
-        size: usize,
-        rank: i32,
-        tag: i32,
-        is_received: bool,
-        owner: Bound<'_, PyAny>,
-    ) -> PyResult<Request> {
-        let (comm, mut request) = (self.handle(owner.py())?, 0);
-        let post = if is_received { clferry_irecv } else { clferry_isend };
-        call(owner.py(), || unsafe { post(comm, &place, size, rank, tag, &mut request) })?;
-        Ok(Request { pending: Mutex::new(Some((request, owner.unbind()))) })
+    /// Starts a send, a receive or both, and returns a request for each that was given.
+    fn start(
+        comm: &Bound<'_, Self>,
+        send: Option<MessageEnd>,
+        receive: Option<MessageEnd>,
+    ) -> PyResult<Vec<Request>> {
+        let (py, ends) = (comm.py(), [send, receive]);
+        let open = comm.get().open(py)?;
+        let requests = call(py, || {
+            let places = ends.each_ref().map(|end| end.as_ref().map(|end| end.0.raw()));
+            let described = [0, 1].map(|index| {
+                let (_, size, rank, tag, _) = ends[index].as_ref()?;
+                Some((places[index].as_ref()?, *size, *rank, *tag))
+            });
+            unsafe { open.start(described, Caller::Returns) }
+        })?;
+        let wrap = |(request, end): (_, Option<MessageEnd>)| {
+            let owner = Mutex::new(Some(end?.4));
+            Some(Request { request, owner, _comm: comm.clone().unbind() })
+        };
+        Ok(requests.into_iter().zip(ends).filter_map(wrap).collect())
     }
 
-    /// `arguments` are a broadcast's root, or a reduction's type and operation.
+    /// `arguments` are a broadcast's root, or a reduction's type and operation. `size` is in bytes.
     fn collective(
         &self,
         py: Python<'_>,
@@ -150,66 +87,85 @@ impl Comm {
         size: usize,
         arguments: (i32, i32),
     ) -> PyResult<()> {
-        let (comm, (first, second)) = (self.handle(py)?, arguments);
-        call(py, || unsafe {
-            match name {
-                "broadcast" => clferry_comm_broadcast(comm, &dst, size, first),
-                "all_gather" => clferry_comm_all_gather(comm, &src, &dst, size),
-                "all_to_all" => clferry_comm_all_to_all(comm, &src, &dst, size),
-                _ => clferry_comm_all_reduce(comm, &src, &dst, size, first as u32, second as u32),
+        let (open, (first, second)) = (self.open(py)?, arguments);
+        let collective = match name {
+            "broadcast" => Ok(RankCollective::Broadcast { root: first }),
+            "all_gather" => Ok(RankCollective::AllGather),
+            "all_to_all" => Ok(RankCollective::AllToAll),
+            _ => arithmetic(first as u32, second as u32).map(RankCollective::AllReduce),
+        };
+        call(py, || {
+            let places = [src.raw(), dst.raw()];
+            unsafe {
+                open.collective(collective.map(|collective| (collective, places.each_ref(), size)))
             }
         })
     }
+
+    /// Takes part in a collective whose arguments this rank has refused, so that the others do not wait.
+    fn refuse_collective(&self, py: Python<'_>) -> PyResult<()> {
+        let open = self.open(py)?;
+        let _ = gil::released(py, || unsafe { open.collective(Err(clferry::Error::Cancelled)) });
+        Ok(())
+    }
 }
 
-/// Python wraps it, and does not wait again once it has ended.
+impl Drop for Comm {
+    /// Closing is collective, so a drop only gives the communicator up.
+    fn drop(&mut self) {
+        if !gil::is_exiting() && !self.0.is_closed() {
+            Python::attach(|py| {
+                let problem =
+                    c"unclosed clferry.Communicator; use `with`, or call close() on all ranks";
+                // Warnings may be set to raise, and an exception may be on its way already.
+                let pending = PyErr::take(py);
+                if let Err(error) = PyErr::warn(py, &py.get_type::<PyResourceWarning>(), problem, 1)
+                {
+                    error.write_unraisable(py, None);
+                }
+                pending.into_iter().for_each(|pending| pending.restore(py));
+            });
+        }
+    }
+}
+
 #[pyclass(frozen, module = "clferry._native")]
 pub struct Request {
-    pending: Mutex<Option<(Handle, Py<PyAny>)>>,
+    request: untyped::Request,
+    /// What keeps the message's memory alive, until the message has been seen to end.
+    owner: Mutex<Option<Py<PyAny>>>,
+    _comm: Py<Comm>,
 }
 
 #[pymethods]
 impl Request {
     /// The other end's rank and tag, the path and the link's bytes, or `None` if `timeout` seconds
     /// pass first.
-    fn wait(&self, py: Python<'_>, timeout: f64) -> PyResult<Option<(i32, i32, String, usize)>> {
-        let (began, mut ended, mut status) = (Instant::now(), 0, [0; 2]);
-        let busy = || {
-            exception(py, CL_INVALID_OPERATION, "another thread is waiting for the request".into())
+    fn wait(
+        &self,
+        py: Python<'_>,
+        timeout: f64,
+    ) -> PyResult<Option<(i32, i32, &'static str, usize)>> {
+        self.request.check_thread().map_err(|error| exception(py, error))?;
+        let wait_at_most = |time| Some(Ok(self.request.wait_timeout(time)?));
+        let Some(outcome) = wait::interruptibly(py, timeout, wait_at_most)? else {
+            return Ok(None);
         };
-        let mut pending = self.pending.try_lock().map_err(|_| busy())?;
-        while let Some((request, _)) = *pending {
-            let code = gil::released(py, || unsafe {
-                clferry_request_test(request, &mut ended, &mut status)
-            });
-            pending.take_if(|_| ended != 0);
-            check(py, code)?;
-            if ended != 0 {
-                let path = unsafe { CStr::from_ptr(clferry_last_route()) };
-                return Ok(Some((
-                    status[0],
-                    status[1],
-                    path.to_string_lossy().into(),
-                    crate::c_api::clferry_last_link_bytes(),
-                )));
-            }
-            if began.elapsed().as_secs_f64() >= timeout {
-                break;
-            }
-            py.check_signals()?;
-            let pause =
-                (began.elapsed().saturating_sub(SPIN) / 256).min(Duration::from_micros(100));
-            gil::released(py, || {
-                if pause.is_zero() { thread::yield_now() } else { thread::sleep(pause) }
-            });
-        }
-        Ok(None)
+        let owner = self.owner.lock().map(|mut owner| owner.take());
+        drop(owner);
+        let status = outcome.map_err(|error| exception(py, error))?;
+        let clferry_status { rank, tag } = self.request.other_end(status);
+        let (path, link_bytes) =
+            status.map_or(("", 0), |status| (status.path.name(), status.link_bytes));
+        Ok(Some((rank, tag, path, link_bytes)))
     }
 }
 
 impl Drop for Request {
     /// The message goes on, so its memory has to stay.
     fn drop(&mut self) {
-        std::mem::forget(self.pending.get_mut().map(Option::take));
+        if let Ok(Some(owner)) = self.owner.get_mut().map(Option::take) {
+            self.request.keep_until_ended(owner);
+        }
     }
 }

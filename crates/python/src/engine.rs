@@ -1,39 +1,82 @@
 //! An engine, with its pinned memory and its collectives.
 
+use std::ptr::with_exposed_provenance_mut;
+use std::time::Duration;
+
+use clferry::untyped::{self, Collective, Direction, Lengths, arithmetic};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
-use crate::c_api::*;
+use crate::convert::{Place, call, exception};
+use crate::gil::{self, DroppedWithoutGil};
 
 #[pyclass(frozen, module = "clferry._native")]
-pub struct Engine {
-    #[pyo3(get)]
-    pub handle: Handle,
+pub struct Engine(pub DroppedWithoutGil<untyped::Engine>);
+
+/// The fields of `clferry.Settings`, which Python has checked.
+#[derive(FromPyObject)]
+struct Settings {
+    pinned_budget: Option<usize>,
+    timeout: Option<f64>,
+    route: Option<String>,
+    copy_threads: Option<usize>,
+    #[pyo3(from_py_with = optional_truth)]
+    peer_routes: Option<bool>,
+    compress: Option<String>,
+}
+
+fn optional_truth(value: &Bound<'_, PyAny>) -> PyResult<Option<bool>> {
+    if value.is_none() { Ok(None) } else { value.is_truthy().map(Some) }
+}
+
+impl Settings {
+    fn build(self) -> clferry::Result<clferry::Engine> {
+        let mut builder = clferry::Engine::builder();
+        if let Some(bytes) = self.pinned_budget {
+            builder = builder.pinned_budget(bytes);
+        }
+        if let Some(seconds) = self.timeout {
+            builder = builder.timeout(Duration::try_from_secs_f64(seconds).ok());
+        }
+        if let Some(name) = self.route {
+            builder = builder.route(name.parse()?);
+        }
+        if let Some(threads) = self.copy_threads {
+            builder = builder.copy_threads(threads);
+        }
+        if let Some(allowed) = self.peer_routes {
+            builder = builder.peer_routes(allowed);
+        }
+        if let Some(name) = self.compress {
+            builder = builder.compression(name.parse()?);
+        }
+        builder.build()
+    }
 }
 
 #[pymethods]
 impl Engine {
-    /// `options` are the keys and values of `clferry_create_with`.
     #[new]
-    fn new(py: Python<'_>, options: Vec<(u64, u64)>) -> PyResult<Self> {
-        let list: Vec<_> = options.into_iter().flat_map(<[u64; 2]>::from).chain([0]).collect();
-        let mut handle = 0;
-        call(py, || unsafe { clferry_create_with(&mut handle, list.as_ptr()) })
-            .map(|()| Self { handle })
+    fn new(py: Python<'_>, settings: Settings) -> PyResult<Self> {
+        untyped::log_to_stderr();
+        call(py, || settings.build())
+            .map(|engine| Self(DroppedWithoutGil::new(untyped::Engine::new(engine))))
     }
 
-    fn alloc_host(&self, py: Python<'_>, queue: Handle, size: usize) -> PyResult<usize> {
-        let mut address = 0;
-        call(py, || unsafe { clferry_alloc_host(self.handle, queue, size, &mut address) })
-            .map(|()| address)
+    fn alloc_host(&self, py: Python<'_>, queue: usize, size: usize) -> PyResult<usize> {
+        call(py, || {
+            Ok(unsafe { self.0.alloc_host(with_exposed_provenance_mut(queue), size) }?
+                .expose_provenance())
+        })
     }
 
     fn free_host(&self, py: Python<'_>, address: usize) {
-        crate::gil::released(py, || unsafe { clferry_free_host(self.handle, address) });
+        // A forked child leaves its parent's memory alone.
+        let _ = gil::released(py, || self.0.free_host(address));
     }
 
-    /// `sizes` has each rank's bytes, or its elements in a reduction. `arithmetic` is a reduction's type
-    /// and operation.
+    /// `sizes` has each rank's bytes, or its elements in a reduction. `codes` are a reduction's type and
+    /// operation.
     fn collective(
         &self,
         py: Python<'_>,
@@ -41,47 +84,35 @@ impl Engine {
         srcs: Vec<Place>,
         dsts: Vec<Place>,
         sizes: Vec<usize>,
-        arithmetic: (u32, u32),
+        codes: (u32, u32),
     ) -> PyResult<()> {
-        let (count, (kind, operation)) = (sizes.len(), arithmetic);
-        let expected = match name {
-            "broadcast" | "scatter" => [1, count],
-            "gather" | "reduce" => [count, 1],
-            _ => [count, count],
+        let arithmetic = || arithmetic(codes.0, codes.1).map_err(|error| exception(py, error));
+        let count = sizes.len();
+        let (each, equal) =
+            (Lengths::Each(&sizes), Lengths::Equal(sizes.first().copied().unwrap_or(0)));
+        let (collective, lengths) = match name {
+            "broadcast" => (Collective::Broadcast, equal),
+            "scatter" => (Collective::Scatter, each),
+            "gather" => (Collective::Gather, each),
+            "all_gather" => (Collective::AllGather, each),
+            "all_to_all" => (Collective::AllToAll, equal),
+            "reduce" => (Collective::Reduce(arithmetic()?), equal),
+            "all_reduce" => (Collective::AllReduce(arithmetic()?), equal),
+            _ => (Collective::ReduceScatter(arithmetic()?), each),
         };
+        let expected =
+            Direction::BOTH.map(|end| if collective.has_single(end) { 1 } else { count });
         if count == 0 || [srcs.len(), dsts.len()] != expected {
             return Err(PyValueError::new_err(
                 "a collective needs one array for each rank, and at least one rank",
             ));
         }
-        call(py, || unsafe {
-            let (engine, srcs, dsts) = (self.handle, srcs.as_ptr(), dsts.as_ptr());
-            match name {
-                "broadcast" => clferry_broadcast(engine, srcs, dsts, count, sizes[0]),
-                "scatter" => clferry_scatter(engine, srcs, dsts, count, sizes.as_ptr()),
-                "gather" => clferry_gather(engine, srcs, dsts, count, sizes.as_ptr()),
-                "all_gather" => clferry_all_gather(engine, srcs, dsts, count, sizes.as_ptr()),
-                "all_to_all" => clferry_all_to_all(engine, srcs, dsts, count, sizes[0]),
-                "reduce" => clferry_reduce(engine, srcs, dsts, count, sizes[0], kind, operation),
-                "all_reduce" => {
-                    clferry_all_reduce(engine, srcs, dsts, count, sizes[0], kind, operation)
-                }
-                _ => clferry_reduce_scatter(
-                    engine,
-                    srcs,
-                    dsts,
-                    count,
-                    sizes.as_ptr(),
-                    kind,
-                    operation,
-                ),
-            }
+        call(py, || {
+            let [srcs, dsts] =
+                [srcs, dsts].map(|places| places.into_iter().map(Place::raw).collect::<Vec<_>>());
+            self.0
+                .run(unsafe { self.0.prepare_collective(collective, &srcs, &dsts, lengths) }?)
+                .map(drop)
         })
-    }
-}
-
-impl Drop for Engine {
-    fn drop(&mut self) {
-        unsafe { clferry_destroy(self.handle) };
     }
 }

@@ -1,22 +1,22 @@
 //! An exchange, which also carries every single copy, because its wait can be interrupted.
 
-use std::ffi::CStr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::Instant;
 
-use pyo3::exceptions::PyValueError;
+#[cfg(target_os = "linux")]
+use clferry::untyped::Direction;
+use clferry::untyped::header::clferry_piece;
+use clferry::{Error, Report, untyped};
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
 
-use crate::c_api::*;
 #[cfg(target_os = "linux")]
-use crate::comm::*;
+use crate::comm::Comm;
+use crate::convert::{Grid, Place, Rect, call, exception, exception_for};
 use crate::engine::Engine;
-use crate::gil;
+use crate::gil::DroppedWithoutGil;
 use crate::layout::Layout;
+use crate::wait;
 
-/// A wait checks for Ctrl-C this often.
-const SIGNAL_INTERVAL_MS: u32 = 50;
 /// Past these, making the array contiguous first is far quicker than the moves would be.
 const MAX_RECTS: usize = 1 << 16;
 const MAX_PIECES: usize = 1 << 22;
@@ -25,8 +25,8 @@ const BAD_LAYOUT: i32 = -9001;
 
 #[pyclass(frozen, module = "clferry._native")]
 pub struct Exchange {
-    handle: Handle,
-    /// What keeps its moves' memory alive. It is dropped only once the last run has ended.
+    exchange: DroppedWithoutGil<untyped::Exchange>,
+    /// What keeps its moves' memory and communicators alive. It is dropped only once the last run has ended.
     storages: Mutex<Vec<Py<PyAny>>>,
 }
 
@@ -34,15 +34,31 @@ impl Exchange {
     fn storages(&self) -> MutexGuard<'_, Vec<Py<PyAny>>> {
         self.storages.lock().unwrap_or_else(PoisonError::into_inner)
     }
+
+    #[cfg(target_os = "linux")]
+    fn add_message(
+        &self,
+        comm: &Bound<'_, Comm>,
+        (end, region): (Rect, [usize; 3]),
+        direction: Direction,
+        rank: i32,
+        tag: i32,
+    ) -> PyResult<()> {
+        let open = comm.get().open(comm.py())?;
+        call(comm.py(), || unsafe {
+            open.add_to(&self.exchange, (&end.raw(), region), direction, rank, tag)
+        })
+    }
 }
 
 #[pymethods]
 impl Exchange {
     #[new]
-    fn new(py: Python<'_>, engine: &Engine) -> PyResult<Self> {
-        let mut handle = 0;
-        check(py, unsafe { clferry_exchange_create(engine.handle, &mut handle) })
-            .map(|()| Self { handle, storages: Mutex::default() })
+    fn new(engine: &Engine) -> Self {
+        Self {
+            exchange: DroppedWithoutGil::new(untyped::Exchange::new(&engine.0)),
+            storages: Mutex::default(),
+        }
     }
 
     fn keep(&self, storages: Vec<Py<PyAny>>) {
@@ -73,36 +89,41 @@ impl Exchange {
                 "these strides would need {count} separate moves. Give both arrays the same order of \
                  axes and the same direction along each, or copy to a contiguous array first"
             );
-            return Err(exception(py, BAD_LAYOUT, problem));
+            return Err(exception_for(py, BAD_LAYOUT, problem));
         }
         let lowest = [src.0.moved(layout.lowest[0]), dst.0.moved(layout.lowest[1])];
         let at = |offsets: [usize; 2]| [0, 1].map(|end| lowest[end].moved(offsets[end] as isize));
-        let piece = |offsets, len| Piece(at(offsets)[0], at(offsets)[1], len);
+        let piece = |offsets, size| {
+            let [src, dst] = at(offsets).map(Place::raw);
+            clferry_piece { src, dst, size }
+        };
         call(py, || unsafe {
             if is_linear {
                 let pieces: Vec<_> =
                     layout.offsets().map(|offsets| piece(offsets, layout.region[0])).collect();
-                return clferry_exchange_add(self.handle, pieces.as_ptr(), pieces.len());
+                return self.exchange.add(&pieces);
             }
             // An empty move at the far ends checks the bounds, so that no later rectangle is refused.
-            let mut code = clferry_exchange_add(self.handle, &piece(layout.spans, 0), 1);
-            for offsets in layout.offsets().take(if code == 0 { count } else { 0 }) {
+            self.exchange.add(&[piece(layout.spans, 0)])?;
+            layout.offsets().try_for_each(|offsets| {
                 let [src, dst] = [0, 1].map(|end| {
                     Rect(at(offsets)[end], [0; 3], layout.pitches[0][end], layout.pitches[1][end])
+                        .raw()
                 });
-                code = code.min(clferry_exchange_add_rect(self.handle, &src, &dst, &layout.region));
-            }
-            code
+                self.exchange.add_rect(&src, &dst, layout.region)
+            })
         })
     }
 
     /// Makes each run follow the queue or the stream of a place, without moving any of its bytes.
     fn follow(&self, py: Python<'_>, place: Place) -> PyResult<()> {
-        call(py, || unsafe { clferry_exchange_add(self.handle, &Piece(place, place, 0), 1) })
+        call(py, || unsafe {
+            self.exchange.add(&[clferry_piece { src: place.raw(), dst: place.raw(), size: 0 }])
+        })
     }
 
     fn add_image(&self, py: Python<'_>, src: Rect, dst: Rect, region: [usize; 3]) -> PyResult<()> {
-        call(py, || unsafe { clferry_exchange_add_image(self.handle, &src, &dst, &region) })
+        call(py, || unsafe { self.exchange.add_image(&src.raw(), &dst.raw(), region) })
     }
 
     fn add_halos(
@@ -112,31 +133,38 @@ impl Exchange {
         cell_size: usize,
         blocks: Vec<Place>,
     ) -> PyResult<()> {
-        let count: usize = grid.1.iter().product();
-        if blocks.len() != count {
-            return Err(PyValueError::new_err(format!(
-                "{} arrays were given for a grid of {count} blocks",
-                blocks.len()
-            )));
-        }
-        call(py, || unsafe {
-            clferry_exchange_add_halos(self.handle, &grid, cell_size, blocks.as_ptr())
+        call(py, || {
+            let blocks: Vec<_> = blocks.into_iter().map(Place::raw).collect();
+            let counted = |count| match blocks.len() {
+                given if given == count => Ok(&blocks[..]),
+                given => Err(Error::Invalid(format!(
+                    "{given} arrays were given for a grid of {count} blocks"
+                ))),
+            };
+            unsafe { self.exchange.add_halos(&grid.raw(), cell_size, counted) }
         })
     }
 
     #[cfg(target_os = "linux")]
-    fn add_message(
+    fn add_send(
         &self,
         comm: &Bound<'_, Comm>,
-        end: Rect,
-        region: [usize; 3],
+        end: (Rect, [usize; 3]),
         rank: i32,
         tag: i32,
-        is_received: bool,
     ) -> PyResult<()> {
-        let (py, comm) = (comm.py(), comm.get().handle(comm.py())?);
-        let add = if is_received { clferry_exchange_add_recv } else { clferry_exchange_add_send };
-        call(py, || unsafe { add(self.handle, comm, &end, &region, rank, tag) })
+        self.add_message(comm, end, Direction::Read, rank, tag)
+    }
+
+    #[cfg(target_os = "linux")]
+    fn add_recv(
+        &self,
+        comm: &Bound<'_, Comm>,
+        end: (Rect, [usize; 3]),
+        rank: i32,
+        tag: i32,
+    ) -> PyResult<()> {
+        self.add_message(comm, end, Direction::Write, rank, tag)
     }
 
     #[cfg(target_os = "linux")]
@@ -148,61 +176,40 @@ impl Exchange {
         block: Place,
         tag: i32,
     ) -> PyResult<()> {
-        let (py, comm) = (comm.py(), comm.get().handle(comm.py())?);
-        call(py, || unsafe {
-            clferry_exchange_add_rank_halos(self.handle, comm, &grid, cell_size, &block, tag)
+        let open = comm.get().open(comm.py())?;
+        call(comm.py(), || unsafe {
+            open.add_halos(&self.exchange, &grid.raw(), cell_size, &block.raw(), tag)
         })
     }
 
     fn start(&self, py: Python<'_>) -> PyResult<()> {
-        call(py, || unsafe { clferry_exchange_start(self.handle) })
+        call(py, || self.exchange.runs.start())
     }
 
     /// The route, the bytes, the seconds and the link's bytes, or `None` if `timeout` seconds pass first.
-    fn wait(&self, py: Python<'_>, timeout: f64) -> PyResult<Option<(String, usize, f64, usize)>> {
-        let (began, mut ended) = (Instant::now(), 0);
-        loop {
-            let left = timeout - began.elapsed().as_secs_f64();
-            let milliseconds = ((left * 1e3).ceil() as u32).min(SIGNAL_INTERVAL_MS);
-            call(py, || unsafe {
-                clferry_exchange_wait_for(self.handle, milliseconds, &mut ended)
-            })?;
-            if ended != 0 {
-                let (mut route, mut bytes, mut seconds) = (c"".as_ptr(), 0, 0.0);
-                check(py, unsafe {
-                    clferry_exchange_report(self.handle, &mut route, &mut bytes, &mut seconds)
-                })?;
-                return Ok(Some((
-                    unsafe { CStr::from_ptr(route) }.to_string_lossy().into(),
-                    bytes,
-                    seconds,
-                    clferry_last_link_bytes(),
-                )));
-            }
-            if milliseconds < SIGNAL_INTERVAL_MS {
-                return Ok(None);
-            }
-            py.check_signals()?;
-        }
+    fn wait(
+        &self,
+        py: Python<'_>,
+        timeout: f64,
+    ) -> PyResult<Option<(&'static str, usize, f64, usize)>> {
+        let report =
+            wait::interruptibly(py, timeout, |time| self.exchange.runs.wait_timeout(time))?;
+        Ok(report.map(|Report { route, bytes, link_bytes, elapsed, queued, .. }| {
+            (route.name(), bytes, elapsed.saturating_sub(queued).as_secs_f64(), link_bytes)
+        }))
     }
 
     fn cancel(&self, py: Python<'_>) -> PyResult<()> {
-        call(py, || unsafe { clferry_exchange_cancel(self.handle) })
-    }
-}
-
-impl Drop for Exchange {
-    /// It waits for a run in flight, which may itself be waiting for another Python thread.
-    fn drop(&mut self) {
-        let destroy = || unsafe { clferry_exchange_destroy(self.handle) };
-        if gil::is_exiting() { destroy() } else { Python::attach(|py| gil::released(py, destroy)) }
+        call(py, || {
+            self.exchange.runs.cancel();
+            Ok(())
+        })
     }
 }
 
 /// The origin and the size of a block of a grid.
 #[pyfunction]
 pub fn grid_block(py: Python<'_>, grid: Grid, block: usize) -> PyResult<([usize; 3], [usize; 3])> {
-    let (mut origin, mut size) = ([0; 3], [0; 3]);
-    check(py, unsafe { clferry_grid_block(&grid, block, &mut origin, &mut size) })
-        .map(|()| (origin, size))
+    let found = untyped::grid_block(&grid.raw(), block).map_err(|error| exception(py, error))?;
+    Ok((found.origin, found.size))
 }

@@ -1,21 +1,22 @@
-//! `clferry._native`: the C API for the Python package, and the cutting of strided arrays into moves.
+//! `clferry._native`: the library for the Python package, and the cutting of strided arrays into moves.
 //!
 //! It takes raw addresses, so it is private to the package, whose Python code keeps them valid.
 #![allow(unsafe_code)]
 #![allow(
     clippy::undocumented_unsafe_blocks,
-    reason = "each calls the C API on handles that the package keeps alive"
+    reason = "each calls the library on handles that the package keeps alive"
 )]
 
-mod c_api;
 #[cfg(target_os = "linux")]
 mod comm;
+mod convert;
 mod engine;
 mod exchange;
 mod gil;
 mod layout;
 #[cfg(target_os = "linux")]
 mod mpi4py;
+mod wait;
 
 use pyo3::buffer::PyUntypedBuffer;
 use pyo3::prelude::*;
@@ -30,8 +31,7 @@ fn address_of(view: &Bound<'_, PyAny>) -> PyResult<usize> {
 /// The fields of each `clferry.Device`.
 #[pyfunction]
 fn devices(py: Python<'_>) -> PyResult<Vec<Bound<'_, PyDict>>> {
-    let all = gil::released(py, clferry::devices)
-        .map_err(|error| c_api::exception(py, c_api::NO_DEVICE, error.to_string()))?;
+    let all = convert::call(py, clferry::devices)?;
     let describe = |info: &clferry::DeviceInfo| {
         let fields = PyDict::new(py);
         macro_rules! set {

@@ -55,6 +55,7 @@ impl Device {
             fn drop(&mut self) {
                 let Self(device, region) = self;
                 let (scheduler, access) = (&device.core.scheduler, region.access(Direction::Write));
+                scheduler.cancel_remote_work_on(&access);
                 scheduler.drain(access, || region.storage.allocation.revoke());
                 if let Some(host) = region.storage.host() {
                     host.block.unpin();

@@ -36,6 +36,12 @@ impl Event {
         Ok(event)
     }
 
+    /// A second reference to the event.
+    pub fn retained(&self) -> Result<Self> {
+        // SAFETY: our own reference keeps it alive.
+        unsafe { Handle::retain(self.0.raw(), Kind::Event, self.0.device) }.map(Self)
+    }
+
     pub(super) fn status(&self) -> Result<i32> {
         cl_value!(self.0.device, clGetEventInfo(self.0.raw(), CL_EVENT_COMMAND_EXECUTION_STATUS))
     }

@@ -2,14 +2,14 @@
 
 use std::ffi::c_int;
 
-use super::comm::{Comm, clferry_comm};
-use crate::base::error::{About, DESTINATION, Error, Result, SOURCE};
+use super::comm::{clferry_comm, usable};
+use crate::base::error::Result;
 use crate::base::units::mul;
 use crate::ffi::boundary::{guard, reference};
-use crate::ffi::collectives::arithmetic;
-use crate::ffi::places::clferry_place;
 use crate::ffi::{cl_int, cl_uint};
-use crate::ops::mpi::collective::{Collective, Ends};
+use crate::ops::mpi::collective::Collective;
+use crate::untyped::arithmetic;
+use crate::untyped::header::clferry_place;
 
 /// `described` is the collective and the bytes of one rank's part. The other ranks hear of any error.
 unsafe fn run(
@@ -18,25 +18,10 @@ unsafe fn run(
     described: Result<(Collective, usize)>,
 ) -> cl_int {
     guard(|| unsafe {
-        let comm = Comm::at(comm)?;
-        let collective = described.as_ref().map_or(Collective::AllGather, |described| described.0);
-        let ends = described.and_then(|(_, part)| {
-            let (mut places, parts) = (comm.places(), collective.parts(comm.inner.size() as usize));
-            let mut adopt = |place, name, parts| {
-                Ok::<_, Error>(places.extent(reference(place, name)?, mul(part, parts)?)?.region)
-            };
-            // The destination is the longer, and a pointer that both name is adopted at its first use.
-            let (dst, src) = (
-                adopt(dst, "dst", parts[1]).about(DESTINATION)?,
-                adopt(src, "src", parts[0]).about(SOURCE)?,
-            );
-            Ok(Ends {
-                src,
-                dst,
-                queues: places.queues.iter().map(|own| own.queue.clone()).collect(),
-            })
-        });
-        comm.inner.collective(collective, ends)
+        let with_places = |(collective, part)| {
+            Ok((collective, [reference(src, "src")?, reference(dst, "dst")?], part))
+        };
+        usable(comm)?.collective(described.and_then(with_places))
     })
 }
 
@@ -79,7 +64,8 @@ unsafe extern "C" fn clferry_comm_all_reduce(
     data_type: cl_uint,
     operation: cl_uint,
 ) -> cl_int {
-    let described = arithmetic(data_type, operation)
-        .and_then(|own| Ok((Collective::AllReduce(own), mul(length, own.element)?)));
+    let described = arithmetic(data_type, operation).and_then(|arithmetic| {
+        Ok((Collective::AllReduce(arithmetic), mul(length, arithmetic.element)?))
+    });
     unsafe { run(comm, [src, dst], described) }
 }

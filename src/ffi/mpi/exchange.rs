@@ -2,39 +2,26 @@
 
 use std::ffi::c_int;
 
-use super::comm::{Comm, clferry_comm};
-use crate::base::error::{About, ENDS, Result};
-use crate::base::units::mul;
+use super::comm::{clferry_comm, usable};
+use crate::base::direction::Direction;
 use crate::ffi::boundary::{guard, reference, store, triple};
 use crate::ffi::cl_int;
-use crate::ffi::exchange::{check_cell_size, clferry_exchange, clferry_grid, decomposition};
-use crate::ffi::places::{clferry_place, clferry_rect};
-use crate::ops::mpi::exchange::{self, Piece};
-use crate::ops::mpi::{Region, halos};
-use crate::planner::halo::Decomposition;
+use crate::ffi::exchange::{clferry_exchange, exchange_at};
+use crate::untyped::header::{clferry_grid, clferry_place, clferry_rect};
 
 unsafe fn add_piece(
     (exchange, comm): (*mut clferry_exchange, *mut clferry_comm),
     (end, size): (*const clferry_rect, *const usize),
     (rank, tag): (c_int, c_int),
-    is_received: bool,
+    direction: Direction,
 ) -> cl_int {
     guard(|| unsafe {
-        let (own, comm, way) =
-            (clferry_exchange::at(exchange)?, Comm::at(comm)?, usize::from(is_received));
-        if rank == comm.mpi.proc_null {
+        let (exchange, comm) = (exchange_at(exchange)?, usable(comm)?);
+        if comm.is_null_rank(rank) {
             return Ok(());
         }
-        let (end, size) = (reference(end, ["src", "dst"][way])?, triple(size, "region")?);
-        own.add_with(|places| {
-            let (extent, grid) = places.rect(end, size).about(ENDS[way])?;
-            let region = Region::within(&extent, extent.locate(grid, size, 1)?);
-            exchange::add(
-                &own.exchange,
-                &comm.inner,
-                vec![Piece { region, rank, tag, is_received }],
-            )
-        })
+        let end = reference(end, ["src", "dst"][direction.index()])?;
+        comm.add_to(exchange, (end, triple(size, "region")?), direction, rank, tag)
     })
 }
 
@@ -47,7 +34,7 @@ unsafe extern "C" fn clferry_exchange_add_send(
     rank: c_int,
     tag: c_int,
 ) -> cl_int {
-    unsafe { add_piece((exchange, comm), (src, region), (rank, tag), false) }
+    unsafe { add_piece((exchange, comm), (src, region), (rank, tag), Direction::Read) }
 }
 
 #[unsafe(no_mangle)]
@@ -59,21 +46,7 @@ unsafe extern "C" fn clferry_exchange_add_recv(
     rank: c_int,
     tag: c_int,
 ) -> cl_int {
-    unsafe { add_piece((exchange, comm), (dst, region), (rank, tag), true) }
-}
-
-/// A Cartesian communicator gives the blocks that the grid leaves at 0, and the periodicity.
-unsafe fn among_ranks(comm: &Comm, grid: *const clferry_grid) -> Result<Decomposition> {
-    let mut grid = *unsafe { reference(grid, "grid") }?;
-    if let Some(topology) = comm.inner.topology()? {
-        grid.periodic = topology.periodic.map(Into::into);
-        for (count, ranks) in
-            grid.blocks.iter_mut().zip(topology.counts).filter(|pair| *pair.0 == 0)
-        {
-            *count = ranks;
-        }
-    }
-    unsafe { decomposition(&raw const grid) }
+    unsafe { add_piece((exchange, comm), (dst, region), (rank, tag), Direction::Write) }
 }
 
 #[unsafe(no_mangle)]
@@ -84,8 +57,7 @@ unsafe extern "C" fn clferry_comm_block(
     size: *mut usize,
 ) -> cl_int {
     guard(|| unsafe {
-        let comm = Comm::at(comm)?;
-        let block = comm.inner.block(&among_ranks(comm, grid)?)?;
+        let block = usable(comm)?.block(reference(grid, "grid")?)?;
         store(origin.cast(), block.origin);
         store(size.cast(), block.size);
         Ok(())
@@ -102,13 +74,13 @@ unsafe extern "C" fn clferry_exchange_add_rank_halos(
     tag: c_int,
 ) -> cl_int {
     guard(|| unsafe {
-        let (own, comm) = (clferry_exchange::at(exchange)?, Comm::at(comm)?);
-        let (grid, place) = (among_ranks(comm, grid)?, reference(block, "block")?);
-        check_cell_size(cell_size)?;
-        let bytes = mul(comm.inner.block(&grid)?.padded.iter().product(), cell_size)?;
-        own.add_with(|places| {
-            let block = places.extent(place, bytes).about("the block")?;
-            halos::add(&own.exchange, &comm.inner, &grid, &block, cell_size, tag)
-        })
+        let (exchange, comm) = (exchange_at(exchange)?, usable(comm)?);
+        comm.add_halos(
+            exchange,
+            reference(grid, "grid")?,
+            cell_size,
+            reference(block, "block")?,
+            tag,
+        )
     })
 }

@@ -29,7 +29,7 @@ pub enum Backing {
     Pinned(Block),
     /// A CUDA allocation that OpenCL has imported.
     Shared(cuda::Shared),
-    Stream(#[expect(dead_code, reason = "it is only dropped")] StreamLease),
+    Stream(StreamLease),
 }
 
 /// Scratch memory for a compressed chunk, which returns to its context on drop.

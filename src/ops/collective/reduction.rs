@@ -48,6 +48,7 @@ numbers!(i32: "int" 1, u32: "uint" 2, i64: "long" 3, u64: "ulong" 4, f32: "float
 
 /// An operation on an element type that is known only at run time.
 #[derive(Clone, Copy)]
+#[doc(hidden)]
 pub struct Arithmetic {
     pub reduction: Reduction,
     pub element: usize,
@@ -55,6 +56,7 @@ pub struct Arithmetic {
     reducer: fn(Reduction, &Arc<Core>, &Arc<Scratch>) -> Result<Reducer>,
 }
 
+#[doc(hidden)]
 impl Arithmetic {
     pub fn of<T: Number>(reduction: Reduction) -> Self {
         Self {

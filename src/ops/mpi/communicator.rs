@@ -1,44 +1,35 @@
-//! The public communicator. It validates arguments and hands operations to the progress engine.
+//! The communicator of the Rust API.
 
 use std::fmt;
 use std::marker::PhantomData;
 use std::rc::Rc;
-use std::sync::Arc;
 
-use super::backend::Backend;
-#[cfg(feature = "mpi")]
-use super::crate_backend::CrateBackend;
+use super::comm::Comm;
 use super::device_choice::device_for_rank;
-use super::fd_channel::FdChannel;
-use super::matching::ReceiveKey;
-use super::operation::{Operation, Status};
-use super::path::Path;
-use super::progress::{Progress, ProgressHandle};
 use super::region::Region;
-use super::request::Request;
-use super::resources::Resources;
-use super::staging::Staging;
-use super::transport::Transport;
-use super::vote::{Ballot, Vote};
-use super::{progress, protocol, transport};
+use super::request::{Message, Request, Status};
 use crate::api::device::Device;
-use crate::api::engine::{Engine, from_environment};
+use crate::api::engine::Engine;
 use crate::base::error::{Error, Result};
-use crate::core::Core;
 use crate::driver::list::devices;
+use crate::planner::halo::{Decomposition, GridBlock};
+use crate::schedule::Caller;
+use crate::wire::mpi::table::Table;
+use crate::wire::path::Path;
 
 /// A duplicate of an app's communicator, which carries one engine's buffers.
 ///
-/// - A message starts after the engine's earlier work on its bytes. Until it has ended, later work
+/// - A message starts after the engine's earlier work on its bytes. Until it has been waited for, later work
 ///   that conflicts with it is refused with [`Error::InUse`].
 /// - A send ends when its receive has, as with `MPI_Ssend`, so both ends learn of any failure.
-/// - It stays on its thread, which is the only one that calls MPI for it.
+/// - It stays on its thread. Started messages go on by themselves within a node, and between nodes if
+///   MPI runs at `MPI_THREAD_MULTIPLE`.
 /// - Making and dropping one are collective. The drop finishes the messages that meet a receive,
 ///   and fails the rest. It must come before MPI is finalised. A drop during a panic does not
 ///   wait for the other ranks, and their messages with this rank fail.
 pub struct Communicator {
-    pub(super) progress: ProgressHandle,
-    pub(super) core: Arc<Core>,
+    pub(super) comm: Comm,
+    stays_on_its_thread: PhantomData<Rc<()>>,
 }
 
 impl Communicator {
@@ -47,63 +38,41 @@ impl Communicator {
     /// # Errors
     /// [`Error::Invalid`] on a thread that may not call MPI. If one rank cannot get ready, the
     /// others get [`Error::Remote`].
-    #[cfg(feature = "mpi")]
     pub fn new(engine: &Engine, app: &impl mpi::traits::Communicator) -> Result<Self> {
-        Self::over(engine, CrateBackend::over(app)?, None)
+        Self::over(engine, app, None)
     }
 
     /// As [`new`](Self::new), with no path more direct than `limit` to or from this rank.
-    #[cfg(feature = "mpi")]
     pub fn with_path(
         engine: &Engine,
         app: &impl mpi::traits::Communicator,
         limit: Path,
     ) -> Result<Self> {
-        Self::over(engine, CrateBackend::over(app)?, Some(limit))
+        Self::over(engine, app, Some(limit))
     }
 
-    pub(crate) fn over(
+    fn over(
         engine: &Engine,
-        backend: Rc<dyn Backend>,
+        app: &impl mpi::traits::Communicator,
         limit: Option<Path>,
     ) -> Result<Self> {
-        let named = || from_environment("CLFERRY_MPI_PATH", str::parse);
-        let limit = limit.map_or_else(|| Ok(named()?.unwrap_or(Path::SharedDevice)), Ok);
-        let mut transport = Transport::new(backend, || _ = progress::poll_all());
-        let fd_channel = FdChannel::open(transport.rank);
-        let on_node = transport.gather_on_node(fd_channel.address);
-        let prepared = limit.and_then(|limit| {
-            Ok((limit, Staging::of(&engine.0, on_node.len() > 1 && limit > Path::Network)?))
-        });
-        let ballot = Ballot { subject: protocol::VERSION, ..Ballot::default() };
-        let mut vote = Vote::start(&transport, ballot, prepared.is_ok());
-        let [least, most] = transport::wait_for(|| (), || vote.poll());
-        let agreed = if let Some(rank) = most.rank_not_ready() {
-            Err(Error::Remote { rank, reason: "it could not make its communicator".into() })
-        } else if least != most {
-            Err(Error::Invalid("the ranks run different releases of clferry".into()))
-        } else {
-            Ok(())
-        };
-        let (limit, staging) =
-            prepared.and_then(|own| agreed.map(|()| own)).inspect_err(|_| transport.free())?;
-        let resources = Resources::new(&engine.0, transport, fd_channel, on_node, limit, staging);
-        Ok(Self { progress: ProgressHandle::new(resources), core: engine.0.clone() })
+        let comm = Comm::new(&engine.0, Table::backend_over(app)?, limit)?;
+        Ok(Self { comm, stays_on_its_thread: PhantomData })
     }
 
     /// This process's rank.
     pub fn rank(&self) -> i32 {
-        self.progress.borrow().resources.transport.rank
+        self.comm.rank()
     }
 
     /// The number of ranks.
     pub fn size(&self) -> i32 {
-        self.progress.borrow().resources.transport.size
+        self.comm.size()
     }
 
     /// This process's place among the communicator's ranks on its node.
     pub fn node_rank(&self) -> usize {
-        self.progress.borrow().resources.node_rank
+        self.comm.node_rank
     }
 
     /// Opens this rank's device. The node's GPUs are assigned round-robin by
@@ -111,14 +80,12 @@ impl Communicator {
     /// If there is no GPU, all devices are assigned that way.
     pub fn open_device(&self) -> Result<Device> {
         let info = device_for_rank(devices()?, self.node_rank()).ok_or(Error::NoDriver)?;
-        Device::open(&self.core, info)
+        Device::open(&self.comm.core, info)
     }
 
     /// Sends, and returns when the bytes have arrived; see [`isend`](Self::isend).
     pub fn send(&self, src: impl Into<Region>, to: i32, tag: i32) -> Result<Status> {
-        let mut operation = self.validate(src.into(), Some(to), Some(tag), false)?;
-        operation.blocking = true;
-        self.post_send(to, tag, operation).wait()
+        self.comm.start_send(&src.into(), to, tag, Caller::Waits)?.wait()
     }
 
     /// Receives, and returns when the bytes have arrived; see [`irecv`](Self::irecv).
@@ -128,10 +95,7 @@ impl Communicator {
         from: impl Into<Option<i32>>,
         tag: impl Into<Option<i32>>,
     ) -> Result<Status> {
-        let (from, tag) = (from.into(), tag.into());
-        let mut operation = self.validate(dst.into(), from, tag, true)?;
-        operation.blocking = true;
-        self.post_receive(from, tag, operation).wait()
+        self.comm.start_receive(&dst.into(), from.into(), tag.into(), Caller::Waits)?.wait()
     }
 
     /// Sends and receives at once, with one tag, and gives the receive's status when both have ended.
@@ -143,19 +107,12 @@ impl Communicator {
         from: i32,
         tag: i32,
     ) -> Result<Status> {
-        // Both are checked before either begins.
-        self.send_and_receive((src.into(), to, tag), (dst.into(), Some(from), Some(tag)))
-    }
-
-    pub(crate) fn send_and_receive(
-        &self,
-        (src, to, tag): (Region, i32, i32),
-        (dst, from, wanted): (Region, Option<i32>, Option<i32>),
-    ) -> Result<Status> {
-        let outgoing = self.validate(src, Some(to), Some(tag), false)?;
-        let receive = self.post_receive(from, wanted, self.validate(dst, from, wanted, true)?);
-        let send = self.post_send(to, tag, outgoing);
-        send.wait().and(receive.wait())
+        let (src, dst) = (src.into(), dst.into());
+        Comm::wait_for_both(self.comm.start_both(
+            (&src, to, tag),
+            (&dst, Some(from), Some(tag)),
+            Caller::Waits,
+        )?)
     }
 
     /// Begins to send a buffer, a slice or a [`Region::rect`]. Messages to one rank meet its receives
@@ -165,8 +122,7 @@ impl Communicator {
     /// [`Error::Invalid`] for a bad rank or tag, [`Error::WrongEngine`], or [`Error::InUse`] if a
     /// pending receive writes these bytes. Such a call sends nothing to the other rank.
     pub fn isend(&self, src: impl Into<Region>, to: i32, tag: i32) -> Result<Request<'_>> {
-        let operation = self.validate(src.into(), Some(to), Some(tag), false)?;
-        Ok(self.post_send(to, tag, operation))
+        self.comm.start_send(&src.into(), to, tag, Caller::Returns).map(request)
     }
 
     /// Begins to receive a message of exactly `dst`'s length. `None` takes any rank, or any tag.
@@ -182,91 +138,34 @@ impl Communicator {
         from: impl Into<Option<i32>>,
         tag: impl Into<Option<i32>>,
     ) -> Result<Request<'_>> {
-        let (from, tag) = (from.into(), tag.into());
-        let operation = self.validate(dst.into(), from, tag, true)?;
-        Ok(self.post_receive(from, tag, operation))
+        self.comm.start_receive(&dst.into(), from.into(), tag.into(), Caller::Returns).map(request)
     }
 
-    fn validate(
-        &self,
-        region: Region,
-        peer: Option<i32>,
-        tag: Option<i32>,
-        write: bool,
-    ) -> Result<Operation> {
-        self.check(&region, peer, tag).and_then(|()| Operation::new(region, write))
+    /// Cuts a grid of `size` cells among the ranks of a Cartesian communicator. Its first dimension is the
+    /// grid's first axis, and it says which axes wrap around.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] for any other communicator, and as for [`Decomposition::new`].
+    pub fn decompose(&self, size: [usize; 3], halo: [usize; 3]) -> Result<Decomposition> {
+        self.comm.decompose(size, halo)
     }
 
-    pub(super) fn check(&self, region: &Region, peer: Option<i32>, tag: Option<i32>) -> Result<()> {
-        self.progress.check_running()?;
-        self.core.check_owns(&region.core)?;
-        peer.map_or(Ok(()), |peer| self.check_rank(peer))?;
-        match tag {
-            Some(tag @ ..0) => Err(Error::Invalid(format!("tag {tag} is negative"))),
-            _ => Ok(()),
-        }
+    /// This rank's block. Unless the communicator is Cartesian, that is the block with the rank's number.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] if the grid's blocks do not fit the ranks.
+    pub fn block(&self, grid: &Decomposition) -> Result<GridBlock> {
+        self.comm.block(grid)
     }
+}
 
-    pub(super) fn check_rank(&self, rank: i32) -> Result<()> {
-        let size = self.size();
-        let problem = || Error::Invalid(format!("there is no rank {rank} among {size}"));
-        (0..size).contains(&rank).then_some(()).ok_or_else(problem)
-    }
-
-    /// Its negative tag keeps it apart from the app's messages.
-    pub(super) fn post_for_collective(
-        &self,
-        region: Region,
-        peer: i32,
-        is_received: bool,
-    ) -> Result<Request<'_>> {
-        let operation = Operation::new(region, is_received)?;
-        Ok(if is_received {
-            self.post_receive(Some(peer), Some(-1), operation)
-        } else {
-            self.post_send(peer, -1, operation)
-        })
-    }
-
-    fn post_send(&self, to: i32, tag: i32, operation: Operation) -> Request<'_> {
-        self.post(operation, |progress, operation| {
-            progress.send(to, tag, operation);
-            None
-        })
-    }
-
-    fn post_receive(
-        &self,
-        from: Option<i32>,
-        tag: Option<i32>,
-        operation: Operation,
-    ) -> Request<'_> {
-        self.post(operation, |progress, operation| progress.receive((from, tag), operation))
-    }
-
-    fn post(
-        &self,
-        operation: Operation,
-        add: impl FnOnce(&mut Progress, Operation) -> Option<ReceiveKey>,
-    ) -> Request<'_> {
-        let outcome = operation.outcome.clone();
-        let may_block = operation.blocking && operation.region.len() <= protocol::EAGER_LIMIT;
-        let unmatched = add(&mut self.progress.borrow_mut(), operation);
-        self.progress.activate();
-        progress::poll_all();
-        Request {
-            progress: self.progress.clone(),
-            communicator: PhantomData,
-            unmatched,
-            outcome,
-            may_block,
-        }
-    }
+fn request<'a>(message: Message) -> Request<'a> {
+    Request { message, communicator: PhantomData }
 }
 
 impl Drop for Communicator {
     fn drop(&mut self) {
-        self.progress.close();
+        self.comm.close();
     }
 }
 

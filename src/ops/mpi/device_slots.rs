@@ -1,26 +1,34 @@
 //! Slots in an NVIDIA GPU's memory that another process maps, and the probe that the receiver runs
 //! before it trusts them.
 
-use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use super::path::Path;
-use super::region::{Region, TransferGroup};
-use super::slots::{Slot, SlotSet};
-use super::staging::Staging;
+use super::message::Messenger;
+use crate::base::direction::Direction;
 use crate::base::error::{Error, Result};
 use crate::base::units::MIB;
 use crate::base::worker::Worker;
-use crate::core::moves::Move;
 use crate::core::{Core, link};
 use crate::driver::cuda::{Context, Memory, Shared};
 use crate::driver::info::DeviceInfo;
-use crate::memory::region::Region as MemoryRegion;
+use crate::memory::region::Region;
+use crate::memory::storage::Storage;
+use crate::planner::choice::RouteChoice;
 use crate::planner::route::Route;
-use crate::probe::support;
-use crate::probe::support::Sample;
+use crate::probe::support::{self, Sample};
 use crate::probe::trial::Trial;
+use crate::route::remote::cargo::Cargo;
+use crate::route::remote::codec::Segment;
+use crate::route::remote::handshake;
+use crate::route::remote::send::Sender;
+use crate::route::task::Task;
+use crate::wire::endpoint::lane::Lane;
+use crate::wire::frame::{ProbeSample, SharedSlots};
+use crate::wire::path::Path;
+use crate::wire::shm::{Descriptor, SharedWire};
+use crate::wire::slots::{SlotSet, WireSlot};
+use crate::wire::unexpected_packet;
 
 /// For shorter messages the shared ring is as fast.
 const MIN_MESSAGE_LEN: usize = 4 * MIB;
@@ -30,156 +38,199 @@ const MIN_MESSAGE_LEN: usize = 4 * MIB;
 const SLOT_COUNT: usize = 2;
 const MAX_SLOT_LEN: usize = 128 * MIB;
 
-fn gpu_of(region: &Region) -> Option<&'static DeviceInfo> {
-    region.storage.device().filter(|info| info.cuda_ordinal.is_some())
+/// A chunk on the heap is far slower than a device's slot, so a message waits long for one.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+/// What is known of the device slots between this rank and another.
+#[derive(Default)]
+pub struct DeviceLink {
+    has_mapped_ours: OnceLock<bool>,
+    /// The other rank's slots. They are mapped only for the GPU that first received through them.
+    pub slots: OnceLock<SharedWire>,
 }
 
-/// Whether this end of a message can use device slots.
-pub fn can_carry(region: &Region) -> bool {
-    let core = &region.core;
-    let allowed =
+impl DeviceLink {
+    pub fn can_receive(&self, core: &Core, cargo: &Cargo) -> bool {
+        usable_gpu(core, cargo)
+            .is_some_and(|gpu| self.slots.get().is_none_or(|wire| lie_on(&wire.0, gpu)))
+    }
+}
+
+/// The cargo's GPU, if this end of a message can use device slots.
+fn usable_gpu(core: &Core, cargo: &Cargo) -> Option<&'static DeviceInfo> {
+    let is_allowed =
         core.peers.timeout().is_some() && core.forced.is_none_or(|route| route == Route::CudaPeer);
-    let alone = region.storage.opencl().is_none_or(|device| device.context.single_device);
-    allowed
-        && alone
-        && gpu_of(region).is_some()
-        && region.is_contiguous()
-        && region.len() >= MIN_MESSAGE_LEN
-        && region.storage.suits_cuda()
+    let storage = cargo.contiguous(0..cargo.len)?.storage;
+    let suits =
+        cargo.len >= MIN_MESSAGE_LEN && storage.has_context_to_itself() && storage.suits_cuda();
+    storage.device().filter(|device| is_allowed && suits && device.cuda_ordinal.is_some())
+}
+
+fn lie_on(slots: &SlotSet, gpu: &DeviceInfo) -> bool {
+    slots.storage().device().is_some_and(|device| device.index == gpu.index)
 }
 
 fn slots_in(shared: Shared, count: usize, len: usize) -> SlotSet {
     let shared = Arc::new(shared);
-    SlotSet::new(
-        Path::SharedDevice,
-        len,
-        (0..count).map(|index| Memory::within(&shared, index * len, len)),
+    let storages = (0..count).map(|index| Storage::new(Memory::within(&shared, index * len, len)));
+    SlotSet::new(Path::SharedDevice, len, storages.collect())
+}
+
+fn allocate(core: &Core, gpu: &'static DeviceInfo) -> Result<SlotSet> {
+    let cuda = core.scheduler.resources.cuda.on(gpu)?;
+    let len = (gpu.memory as usize / 256)
+        .clamp(Sample::LEN, MAX_SLOT_LEN)
+        .next_multiple_of(Shared::granule(gpu)?);
+    let (shared, descriptor) = Shared::allocate(&cuda, SLOT_COUNT * len)?;
+    Ok(slots_in(shared, SLOT_COUNT, len).with_descriptor(descriptor).with_patience(PATIENCE))
+}
+
+/// The route between a cargo that has no gaps and device slots.
+pub fn route(core: &Core, cargo: &Cargo, slots: &SlotSet) -> Result<RouteChoice> {
+    let region = cargo.contiguous(0..cargo.len).expect("only such a cargo uses device slots");
+    core.route_between(
+        cargo.direction.source_first(&region.storage, slots.storage()),
+        cargo.len.min(slots.len),
     )
 }
 
-/// The device slots that one communicator sends through, on the first GPU that needs them. The
-/// inner `None` records that they could not be allocated.
-#[derive(Default)]
-pub struct DeviceSlots(Option<Option<Arc<SlotSet>>>);
-
-impl DeviceSlots {
-    /// Gets the slots on first use, and returns whether they are on the region's GPU. Communicators
-    /// that send from the same GPU share one set.
-    pub fn open(&mut self, staging: &Staging, region: &Region) -> bool {
-        let Some(gpu) = gpu_of(region) else { return false };
-        let make = || -> Result<SlotSet> {
-            let cuda = region.core.scheduler.resources.cuda.on(gpu)?;
-            let len = (cuda.gpu.memory as usize / 256)
-                .clamp(Sample::LEN, MAX_SLOT_LEN)
-                .next_multiple_of(Shared::granule(cuda.gpu)?);
-            let (shared, descriptor) = Shared::allocate(&cuda, SLOT_COUNT * len)?;
-            let mut slots = slots_in(shared, SLOT_COUNT, len);
-            slots.descriptor = Some(descriptor);
-            Ok(slots)
-        };
-        let warn =
-            |error: &Error| log::warn!("messages do not go by {}: {error}", Path::SharedDevice);
-        let slots = self.0.get_or_insert_with(|| {
-            staging.device_slots.get_or_make(gpu.index, make).inspect_err(warn).ok()
+impl Messenger {
+    /// A sender through device slots, if both ends can use them. Communicators that send from the same
+    /// GPU share one set.
+    pub(super) async fn device_sender(
+        &self,
+        task: &Task,
+        lane: &Lane,
+        cargo: &Cargo,
+        link: &DeviceLink,
+    ) -> Result<Option<Sender>> {
+        let Some(gpu) = usable_gpu(&self.core, cargo) else { return Ok(None) };
+        let slots = self.device_slots.get_or_init(|| {
+            let slots = lane
+                .endpoint
+                .staging
+                .device_slots
+                .get_or_make(gpu.index, || allocate(&self.core, gpu));
+            slots
+                .inspect_err(|error| {
+                    log::warn!("messages do not go by {}: {error}", Path::SharedDevice)
+                })
+                .ok()
         });
-        slots.as_ref().is_some_and(|slots| slots.are_on_device_of(&region.storage))
-    }
-
-    pub fn slots(&self) -> Option<&SlotSet> {
-        self.0.as_ref()?.as_deref()
-    }
-
-    /// Starts to write random test data to a free slot. Also returns what the receiver's probe
-    /// needs: the seed of the data, followed by this GPU's UUID.
-    pub fn sample(&self, core: &Arc<Core>) -> Option<(Slot, TransferGroup, Vec<u8>)> {
-        let (slot, sample) = (self.slots()?.take(Sample::LEN)?, Sample::fresh());
-        let mut host = Slot::on_heap(Sample::LEN).ok()?;
-        host.fill(bytemuck::cast_slice(&sample.words(Sample::LEN).collect::<Vec<_>>()));
-        let transfers =
-            TransferGroup::of([core.copy("a probe", Move::linear(&host.region, &slot.region))]);
-        let uuid = slot.region.storage.device()?.uuid.as_deref().unwrap_or_default();
-        let probe_info = [&sample.0.to_le_bytes(), uuid.as_bytes()].concat();
-        Some((slot, transfers, probe_info))
+        let Some(slots) = slots.as_ref().filter(|slots| lie_on(slots, gpu)) else {
+            return Ok(None);
+        };
+        if link.has_mapped_ours.get().is_none() {
+            let Some(slot) = slots.take(Sample::LEN) else { return Ok(None) };
+            let answer = offer_with_sample(task, lane, slots, &slot).await?;
+            link.has_mapped_ours.get_or_init(|| answer);
+        }
+        if link.has_mapped_ours.get() != Some(&true) {
+            return Ok(None);
+        }
+        Ok(Some(Sender {
+            wire: Box::new(SharedWire(slots.clone())),
+            chunk: slots.len,
+            // A message that stays in the GPUs' memory is faster than the codec's kernels.
+            segments: vec![Segment { range: 0..cargo.len, compressor: None }],
+            device_route: Some(route(&self.core, cargo, slots)?),
+        }))
     }
 }
 
-/// Checks that another rank's test data can be read. It uses a context and an engine of its own, on
-/// a thread that is abandoned if the driver hangs.
-pub struct Probe {
-    worker: Result<Worker<OwnedFd>>,
-    count: usize,
-    len: usize,
+/// Writes random bytes to a slot for the receiver's probe, and says whether the receiver trusts the slots.
+async fn offer_with_sample(
+    task: &Task,
+    lane: &Lane,
+    slots: &SlotSet,
+    slot: &WireSlot,
+) -> Result<bool> {
+    let (sample, host) = (Sample::fresh(), WireSlot::on_heap(Sample::LEN)?);
+    host.span()
+        .copy_from_slice(bytemuck::cast_slice(&sample.words(Sample::LEN).collect::<Vec<_>>()));
+    let target = Cargo::of_region(Direction::Write, &slot.region);
+    if let Err(error) = task.isolated(target.copy(task, 0..Sample::LEN, host.span())).await {
+        task.check_cancelled()?;
+        log::warn!("messages to rank {} do not go by {}: {error}", lane.peer(), Path::SharedDevice);
+        return Ok(false);
+    }
+    let sample = ProbeSample {
+        index: slot.lease.as_ref().map_or(0, |lease| lease.index),
+        seed: sample.0,
+        gpu_uuid: slot.region.storage.device().and_then(|gpu| gpu.uuid.clone()),
+    };
+    handshake::share(task, lane, slots, Some(sample)).await
 }
 
 fn refusal(reason: &'static str) -> Error {
     Error::Invalid(reason.into())
 }
 
-impl Probe {
-    pub fn start(
-        region: &Region,
-        descriptor: std::io::Result<OwnedFd>,
-        [count, len, sample]: [usize; 3],
-        probe_info: &[u8],
-    ) -> Self {
-        let (gpu, timeout) = (gpu_of(region), region.core.peers.timeout());
-        let (seed, uuid) = probe_info.split_at(size_of::<u64>());
-        let sent = Sample(u64::from_le_bytes(bytemuck::pod_read_unaligned(seed)));
-        let same_gpu =
-            gpu.and_then(|gpu| gpu.uuid.as_deref()).is_some_and(|own| own.as_bytes() == uuid);
-        let run = move || {
-            let descriptor = descriptor.map_err(|error| Error::Invalid(error.to_string()))?;
-            let gpu = gpu.expect("only a GPU accepts device slots");
-            let import = |cuda: &_| {
-                Ok(slots_in(Shared::import(cuda, &descriptor, count * len)?, count, len)
-                    .at(sample, Sample::LEN)
-                    .region)
-            };
-            run_probe(gpu, timeout, import, sent, same_gpu).map(|()| descriptor)
-        };
-        Self { worker: Worker::spawn("clferry-probe", link::PROBE_TIMEOUT, run), count, len }
-    }
-
-    /// Once the probe has ended, returns the other rank's slots mapped for the region's GPU, or the
-    /// reason why they must not be used.
-    pub fn poll(&mut self, region: &Region) -> Option<Result<SlotSet>> {
-        let passed = match &mut self.worker {
-            Ok(worker) => worker.poll(|| refusal(link::HUNG))?,
-            Err(error) => Err(error.clone()),
-        };
-        Some(passed.and_then(|descriptor| {
-            let cuda =
-                region.core.scheduler.resources.cuda.on(gpu_of(region).expect("it was probed"))?;
-            Ok(slots_in(
-                Shared::import(&cuda, &descriptor, self.count * self.len)?,
-                self.count,
-                self.len,
-            ))
-        }))
-    }
+/// Checks that another rank's sample can be read, and then maps its slots for the cargo's GPU. The inner
+/// error says why the slots must not be used.
+///
+/// The probe has a context and an engine of its own, on a thread that is abandoned if the driver hangs.
+pub async fn probe_and_map(
+    core: &Core,
+    task: &Task,
+    lane: &Lane,
+    cargo: &Cargo,
+    offer: &SharedSlots,
+) -> Result<Result<Arc<SlotSet>>> {
+    let descriptor = lane.endpoint.take_descriptor(lane.peer(), offer.descriptor);
+    let &SharedSlots { count, len, .. } = offer;
+    let is_sound = |sample: &&ProbeSample| {
+        sample.index < count
+            && count <= SLOT_COUNT
+            && (Sample::LEN..=2 * MAX_SLOT_LEN).contains(&len)
+    };
+    let (Some(gpu), Some(sample)) =
+        (usable_gpu(core, cargo), offer.sample.as_ref().filter(is_sound))
+    else {
+        return Err(unexpected_packet(lane.peer()));
+    };
+    let import = move |cuda: &Arc<Context>, descriptor: &Descriptor| {
+        Ok(slots_in(Shared::import(cuda, descriptor, count * len)?, count, len))
+    };
+    let is_same_gpu = gpu.uuid.is_some() && gpu.uuid == sample.gpu_uuid;
+    let (index, sent, timeout) = (sample.index, Sample(sample.seed), core.peers.timeout());
+    let probe = move || {
+        let descriptor = descriptor.map_err(|error| Error::Invalid(error.to_string()))?;
+        let core = &support::private_core(Route::Local, timeout)?;
+        let slots: SlotSet = import(&core.scheduler.resources.cuda.on(gpu)?, &descriptor)?;
+        let slot = slots.named(index, Sample::LEN).expect("the offer has been checked");
+        run_probe(core, gpu, slot.region, sent, is_same_gpu).map(|()| descriptor)
+    };
+    let probed = match Worker::spawn("clferry-probe", link::PROBE_TIMEOUT, probe) {
+        Ok(mut worker) => task.poll_until(move || Ok(worker.poll(|| refusal(link::HUNG)))).await?,
+        Err(error) => Err(error),
+    };
+    Ok(probed
+        .and_then(|descriptor| import(&core.scheduler.resources.cuda.on(gpu)?, &descriptor))
+        .map(Arc::new))
 }
 
 fn run_probe(
+    core: &Core,
     gpu: &'static DeviceInfo,
-    timeout: Option<Duration>,
-    import: impl FnOnce(&Arc<Context>) -> Result<MemoryRegion>,
+    remote: Region,
     sent: Sample,
-    same_gpu: bool,
+    is_same_gpu: bool,
 ) -> Result<()> {
-    let core = &support::private_core(Route::Local, timeout)?;
-    let (remote, own) =
-        (import(&core.scheduler.resources.cuda.on(gpu)?)?, core.alloc_cuda(gpu, Sample::LEN)?);
-    let direct = Trial::between(core, remote, own.clone()).best_of(3, Route::Local, Sample::LEN)?;
-    if !sent.is_in(core, &own)? {
+    let local = core.alloc_cuda(gpu, Sample::LEN)?;
+    let direct =
+        Trial::between(core, remote, local.clone()).best_of(3, Route::Local, Sample::LEN)?;
+    if !sent.is_in(core, &local)? {
         return Err(refusal(support::WRONG_BYTES));
     }
     // On a single GPU the time is mostly spent waiting for the other process's time slice, so
     // comparing speeds would mean nothing.
-    if same_gpu {
+    if is_same_gpu {
         return Ok(());
     }
-    let staging = Trial::between(core, own, core.alloc_cuda(gpu, Sample::LEN)?);
-    (direct <= staging.best_of(3, Route::Staged, Sample::LEN)?)
-        .then_some(())
-        .ok_or_else(|| refusal("its probe measured slower than staging"))
+    let staging = Trial::between(core, local, core.alloc_cuda(gpu, Sample::LEN)?);
+    if direct > staging.best_of(3, Route::Staged, Sample::LEN)? {
+        return Err(refusal("its probe measured slower than staging"));
+    }
+    Ok(())
 }

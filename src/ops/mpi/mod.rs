@@ -16,44 +16,28 @@
 //! # Ok::<(), clferry::Error>(())
 //! ```
 
-pub(crate) mod backend;
-mod channel;
-mod channels;
-mod closing;
 pub(crate) mod collective;
-mod communicator;
-mod compression;
+pub(crate) mod comm;
 #[cfg(feature = "mpi")]
-mod crate_backend;
+mod communicator;
 mod device_choice;
-#[cfg(feature = "cuda")]
+#[cfg_attr(not(feature = "cuda"), path = "no_device_slots.rs")]
 mod device_slots;
-pub(crate) mod exchange;
-mod fd_channel;
-pub(crate) mod halos;
-mod matching;
-mod operation;
-mod path;
-mod progress;
-mod protocol;
-mod recv_queue;
+mod exchange;
+mod halos;
+mod message;
+mod node;
 mod region;
-mod rendezvous_recv;
-mod rendezvous_send;
-mod request;
-mod resources;
-mod send_queue;
-mod slots;
-mod staging;
-pub(crate) mod thread_bound;
-mod transport;
+pub(crate) mod request;
 #[cfg(feature = "mpi")]
 mod typed;
 mod vote;
 
-pub use self::communicator::Communicator;
-pub use self::operation::Status;
 #[cfg(feature = "mpi")]
-pub use self::path::Path;
+pub use self::communicator::Communicator;
 pub use self::region::Region;
+#[cfg(feature = "mpi")]
 pub use self::request::Request;
+pub use self::request::Status;
+#[cfg(feature = "mpi")]
+pub use crate::wire::path::Path;

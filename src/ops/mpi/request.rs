@@ -2,16 +2,39 @@
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
 
-use super::matching::ReceiveKey;
-use super::operation::{Outcome, Status};
-use super::progress::{self, ProgressHandle};
 #[cfg(doc)]
 use crate::base::error::Error;
 use crate::base::error::Result;
+use crate::core::channel::check_thread;
+use crate::schedule::Report;
+use crate::schedule::transfer::Transfer;
+use crate::wire::endpoint::lane::{Envelope, Lane};
+use crate::wire::path::Path;
 
-/// A send or receive in progress. It stays on its thread, and moves only while that thread is in a
-/// call of a communicator or a request. Dropping it only detaches it.
+/// What a finished send or receive did.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct Status {
+    /// The rank at the other end.
+    pub peer: i32,
+    /// The message's tag.
+    pub tag: i32,
+    /// Its length.
+    pub bytes: usize,
+    /// What its path carried, which is less than `bytes` if it was [compressed](crate::Compression).
+    pub link_bytes: usize,
+    /// The path that it took.
+    pub path: Path,
+    /// Wall time from this end's call to the end.
+    pub elapsed: Duration,
+}
+
+/// A send or receive in progress. It stays on its thread. Dropping it only detaches it, and the message's
+/// bytes are then in use until the message has ended.
 ///
 #[cfg_attr(feature = "mpi", doc = "```compile_fail,E0277")]
 #[cfg_attr(not(feature = "mpi"), doc = "```text")]
@@ -19,46 +42,78 @@ use crate::base::error::Result;
 ///     std::thread::spawn(move || request.wait());
 /// }
 /// ```
-#[must_use = "a message moves only while something waits for it or tests it"]
+#[must_use = "only a wait tells whether the message has arrived"]
 pub struct Request<'a> {
-    pub(super) progress: ProgressHandle,
-    pub(super) communicator: PhantomData<&'a ()>,
-    /// Set for a receive that matched no message when it was posted.
-    pub(super) unmatched: Option<ReceiveKey>,
-    pub(super) outcome: Outcome,
-    /// Whether waiting may block inside a driver. If so, the waiting thread must not take over the
-    /// work of the engine's thread.
-    pub(super) may_block: bool,
+    pub(super) message: Message,
+    pub(super) communicator: PhantomData<Rc<&'a ()>>,
+}
+
+/// A message's job and its lane. It may outlive its communicator.
+pub struct Message {
+    pub(super) transfer: Transfer,
+    pub(super) lane: Arc<Lane>,
+}
+
+impl Message {
+    pub fn wait(&self) -> Result<Status> {
+        self.check_can_wait()?;
+        self.lane.note_awaited();
+        self.status(self.transfer.wait())
+    }
+
+    /// As `wait`, but `None` if `timeout` passes first.
+    pub fn wait_timeout(&self, timeout: Duration) -> Option<Result<Status>> {
+        if let Err(error) = self.check_can_wait() {
+            return Some(Err(error));
+        }
+        self.transfer.wait_timeout(timeout).map(|outcome| self.status(outcome))
+    }
+
+    /// Drops `owner` once the message has ended.
+    pub fn keep_until_ended(&self, owner: impl Send + 'static) {
+        self.transfer.job.keep_until_ended(owner);
+    }
+
+    pub fn check_thread(&self) -> Result<()> {
+        check_thread(&self.lane.endpoint)
+    }
+
+    fn check_can_wait(&self) -> Result<()> {
+        self.check_thread()?;
+        let endpoint = &self.lane.endpoint;
+        if !self.transfer.job.has_ended()
+            && let Err(error) = endpoint.mailbox.check_running()
+        {
+            endpoint.shut(&error);
+        }
+        Ok(())
+    }
+
+    fn status(&self, outcome: Result<Report>) -> Result<Status> {
+        let Report { route, bytes, link_bytes, elapsed, .. } = outcome?;
+        let Envelope { peer, tag, .. } = self.lane.envelope();
+        Ok(Status { peer, tag: tag as i32, bytes, link_bytes, path: Path::of(route), elapsed })
+    }
 }
 
 impl Request<'_> {
-    /// For C, where a request may outlive its communicator. It then gives an error.
-    pub(crate) fn unbound(self) -> Request<'static> {
-        let Self { progress, unmatched, outcome, may_block, .. } = self;
-        Request { progress, communicator: PhantomData, unmatched, outcome, may_block }
-    }
     /// Blocks until the message has arrived or failed. It can be called again.
     ///
     /// # Errors
     /// [`Error::MessageLength`]; this end's own failure; or [`Error::Remote`] for the other end's.
     pub fn wait(&self) -> Result<Status> {
-        self.progress.poll_until(!self.may_block, || {
-            if let Some(key) = self.unmatched {
-                self.progress.borrow_mut().fail_if_no_sender_is_left(key);
-            }
-            self.outcome.get().cloned()
-        })?
+        self.message.wait()
     }
 
-    /// Moves all messages along without waiting, and says how this one ended, if it has.
+    /// Moves all messages along without waiting, and says how this message ended, if it has. That counts
+    /// as the wait.
     pub fn try_wait(&self) -> Option<Result<Status>> {
-        let moved = self.progress.check_running().map(|()| progress::poll_all());
-        self.outcome.get().cloned().or(moved.err().map(Err))
+        self.message.wait_timeout(Duration::ZERO)
     }
 }
 
 impl fmt::Debug for Request<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Request").field("outcome", &self.outcome.get()).finish()
+        f.debug_struct("Request").field("outcome", &self.message.transfer.job.outcome()).finish()
     }
 }

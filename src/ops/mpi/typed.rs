@@ -2,21 +2,19 @@
 
 use super::collective::{Collective, Ends};
 use super::communicator::Communicator;
-use super::exchange::{self, Piece};
-use super::halos;
 use super::region::Region;
 use crate::api::buffer::Endpoint;
 use crate::api::buffer::extent::{Extent, check_same_length};
 use crate::api::exchange::Exchange;
+use crate::base::direction::Direction;
 #[cfg(doc)]
 use crate::base::error::Error;
 use crate::base::error::Result;
 use crate::ops::collective::{Arithmetic, Number, Reduction};
 use crate::planner::halo::Decomposition;
 
-/// An exchange with messages sends one MPI message to each neighbour at each step, however many pieces
-/// it has. Only the communicator's thread may then use it, and messages move while that thread is in a
-/// call of clferry's.
+/// All that an exchange sends to one neighbour travels together, however many pieces it has. Only the
+/// communicator's thread may then use the exchange.
 ///
 /// Two ranks pair their exchanges in the order in which they first start them. That start checks that
 /// each tag has the same bytes at both ends, and no message can be added after it. A mismatch or a cancel
@@ -25,7 +23,7 @@ impl Exchange {
     /// Adds a piece that is sent to `rank`. The pieces of one tag are joined in the order added.
     ///
     /// # Errors
-    /// [`Error::Invalid`] for a bad rank or tag; [`Error::Limit`] from 2 GiB for one rank.
+    /// [`Error::Invalid`] for a bad rank or tag.
     pub fn add_send(
         &mut self,
         comm: &Communicator,
@@ -33,11 +31,7 @@ impl Exchange {
         rank: i32,
         tag: i32,
     ) -> Result<()> {
-        exchange::add(
-            &self.0,
-            comm,
-            vec![Piece { region: src.into(), rank, tag, is_received: false }],
-        )
+        comm.comm.add_to(&self.0, &src.into(), Direction::Read, rank, tag)
     }
 
     /// Adds a piece that is received from `rank`, as for [`add_send`](Self::add_send).
@@ -48,11 +42,7 @@ impl Exchange {
         rank: i32,
         tag: i32,
     ) -> Result<()> {
-        exchange::add(
-            &self.0,
-            comm,
-            vec![Piece { region: dst.into(), rank, tag, is_received: true }],
-        )
+        comm.comm.add_to(&self.0, &dst.into(), Direction::Write, rank, tag)
     }
 
     /// Adds all that fills the halo of one field, of which `block` is [this rank's](Communicator::block).
@@ -63,7 +53,7 @@ impl Exchange {
         block: &impl Endpoint<T>,
         tag: i32,
     ) -> Result<()> {
-        halos::add(&self.0, comm, grid, block.extent(), size_of::<T>(), tag)
+        comm.comm.add_halos(&self.0, grid, block.extent(), size_of::<T>(), tag)
     }
 }
 
@@ -72,12 +62,13 @@ impl Exchange {
 impl Communicator {
     /// Copies the root's `buffer` to every other rank's.
     pub fn broadcast<T>(&self, buffer: &impl Endpoint<T>, root: i32) -> Result<()> {
-        self.collective(Collective::Broadcast { root }, self.ends(buffer.extent(), buffer.extent()))
+        self.comm
+            .collective(Collective::Broadcast { root }, self.ends(buffer.extent(), buffer.extent()))
     }
 
     /// Joins all ranks' sources, one after the other, in each destination.
     pub fn all_gather<T>(&self, src: &impl Endpoint<T>, dst: &impl Endpoint<T>) -> Result<()> {
-        self.collective(Collective::AllGather, self.ends(src.extent(), dst.extent()))
+        self.comm.collective(Collective::AllGather, self.ends(src.extent(), dst.extent()))
     }
 
     /// Each buffer has an equal part for each rank. Part j of rank i's source becomes part i of rank j's
@@ -86,7 +77,7 @@ impl Communicator {
         let whole_parts = src.extent().len.next_multiple_of(self.size() as usize);
         let ends = check_same_length(src.extent().len, whole_parts)
             .and(self.ends(src.extent(), dst.extent()));
-        self.collective(Collective::AllToAll, ends)
+        self.comm.collective(Collective::AllToAll, ends)
     }
 
     /// Combines all ranks' sources, element by element, into each destination.
@@ -97,11 +88,11 @@ impl Communicator {
         dst: &impl Endpoint<T>,
     ) -> Result<()> {
         let collective = Collective::AllReduce(Arithmetic::of::<T>(reduction));
-        self.collective(collective, self.ends(src.extent(), dst.extent()))
+        self.comm.collective(collective, self.ends(src.extent(), dst.extent()))
     }
 
     fn ends(&self, src: &Extent, dst: &Extent) -> Result<Ends> {
-        self.core.check_owns(&src.core).and(self.core.check_owns(&dst.core))?;
+        self.comm.core.check_owns(&src.core).and(self.comm.core.check_owns(&dst.core))?;
         let queues =
             [src, dst].into_iter().filter_map(|end| end.region.storage.app_queue().cloned());
         Ok(Ends { src: src.region.clone(), dst: dst.region.clone(), queues: queues.collect() })

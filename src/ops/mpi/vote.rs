@@ -6,9 +6,17 @@
 
 use std::array;
 
-use super::backend::{Call, CallKind, InFlight};
-use super::transport::Transport;
+use bytemuck::Pod;
+
+use crate::base::error::Result;
 use crate::ops::collective::{Arithmetic, Reduction};
+use crate::schedule::Scheduler;
+use crate::wire::Rank;
+use crate::wire::endpoint::Endpoint;
+use crate::wire::mpi::backend::{Call, CallKind};
+use crate::wire::mpi::mailbox::{Mailbox, Pumped, finalised_error};
+use crate::wire::receipt::Receipt;
+use crate::wire::slots::WireSlot;
 
 /// What each rank says.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -18,7 +26,7 @@ pub struct Ballot {
     pub bytes: i64,
     /// A collective's root or arithmetic.
     pub argument: i64,
-    /// One more than its rank if it has failed or is not ready, and otherwise 0. `Vote::start` sets it.
+    /// One more than its rank if it has failed or is not ready, and otherwise 0. `Voter::vote` sets it.
     pub not_ready: i64,
     /// 1 if it can make the collective from messages.
     pub can_use_messages: i64,
@@ -36,33 +44,68 @@ impl Ballot {
 pub const CLOSING: i64 = 0;
 
 const FIELDS: usize = 6;
-type Values = [[i64; 2]; FIELDS];
 
-pub struct Vote(InFlight<Box<[Values; 2]>>);
+/// Makes MPI's small collectives, and keeps all other work moving while it waits for them.
+pub struct Voter<'a> {
+    pub scheduler: &'a Scheduler,
+    pub mailbox: &'a Mailbox,
+    /// It is `None` while the communicator is being made.
+    pub endpoint: Option<&'a Endpoint>,
+    pub rank: Rank,
+}
 
-impl Vote {
-    pub fn start(transport: &Transport, ballot: Ballot, is_ready: bool) -> Self {
+impl Voter<'_> {
+    /// Returns the least and the greatest value of each field.
+    pub fn vote(&self, ballot: Ballot, is_ready: bool) -> Result<[Ballot; 2]> {
         let Ballot { subject, bytes, argument, can_use_messages, chunk, .. } = ballot;
-        let not_ready = if is_ready { 0 } else { i64::from(transport.rank) + 1 };
+        let not_ready = if is_ready { 0 } else { i64::from(self.rank) + 1 };
         // The greatest of the negated values gives the least.
-        let own =
-            [subject, bytes, argument, not_ready, can_use_messages, chunk].map(|one| [-one, one]);
-        let (mut values, max) = (Box::new([own; 2]), Arithmetic::of::<i64>(Reduction::Max));
-        let [src, dst] = values.each_mut().map(|half| half.as_mut_ptr().cast::<u8>());
-        let (data_type, operation) = (max.data_type, max.operation());
-        let call =
-            Call { src, dst, data_type, operation, ..Call::new(CallKind::AllReduce, 2 * FIELDS) };
-        // SAFETY: both halves lie in the box.
-        Self(unsafe { InFlight::start(&transport.backend, call, values) })
-    }
-
-    /// The least and the greatest value of each field, once all ranks have voted.
-    pub fn poll(&mut self) -> Option<[Ballot; 2]> {
-        let all = self.0.test()?[1];
-        Some(array::from_fn(|side| {
+        let values = [subject, bytes, argument, not_ready, can_use_messages, chunk]
+            .map(|value| [-value, value]);
+        let max = Arithmetic::of::<i64>(Reduction::Max);
+        let call = Call {
+            data_type: max.data_type,
+            operation: max.operation(),
+            ..Call::new(CallKind::AllReduce, 2 * FIELDS)
+        };
+        let all: [[i64; 2]; FIELDS] = self.call(call, values, 1)?[0];
+        Ok(array::from_fn(|side| {
             let [subject, bytes, argument, not_ready, can_use_messages, chunk] =
                 all.map(|[negated, greatest]| [-negated, greatest][side]);
             Ballot { subject, bytes, argument, not_ready, can_use_messages, chunk }
         }))
+    }
+
+    pub fn barrier(&self) -> Result<()> {
+        self.call(Call::new(CallKind::Barrier, 0), 0u8, 0).map(drop)
+    }
+
+    /// Gathers one value from each of the `count` ranks of this node, in the order of the ranks.
+    pub fn gather_on_node<T: Pod>(&self, value: T, count: usize) -> Result<Vec<T>> {
+        self.call(Call::new(CallKind::AllGatherOnNode, size_of::<T>()), value, count)
+    }
+
+    /// Makes a call that reads one value and writes `count`.
+    fn call<T: Pod>(&self, call: Call, value: T, count: usize) -> Result<Vec<T>> {
+        let size = size_of::<T>();
+        let memory = WireSlot::on_heap(size * (1 + count))?;
+        let (src, dst) = (memory.span().part(0, size), memory.span().part(size, size * count));
+        src.copy_from_slice(bytemuck::bytes_of(&value));
+        // SAFETY: the call uses those two parts of the memory, which is read only once the call has ended.
+        self.wait(unsafe {
+            self.mailbox.post(Call { src: src.start(), dst: dst.start(), ..call }, memory.clone())
+        })?;
+        Ok(dst.to_vec().chunks_exact(size).map(bytemuck::pod_read_unaligned).collect())
+    }
+
+    /// Waits for the latest of MPI's collectives, unless that can never end.
+    pub fn wait(&self, receipt: Receipt) -> Result<()> {
+        let check = || match self.endpoint {
+            Some(endpoint) => endpoint.check_collective(),
+            None if self.mailbox.pump(None) == Pumped::MpiHasEnded => Err(finalised_error()),
+            None => Ok(()),
+        };
+        let ended = || if receipt.is_done() { Some(Ok(())) } else { check().err().map(Err) };
+        self.scheduler.wait_on_ranks(None, None, ended).expect("there is no deadline")
     }
 }

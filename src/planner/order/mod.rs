@@ -11,8 +11,6 @@ mod graph;
 mod tests;
 mod tracker;
 
-use std::ops::Range;
-
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
@@ -74,14 +72,12 @@ impl Order {
         self.graph.finish(id)
     }
 
-    /// The bounds of the first usage that conflicts with a claim.
-    pub fn find_claimed(&mut self, usages: impl Iterator<Item = Usage>) -> Option<Range<usize>> {
+    /// The index of the first usage that conflicts with a claim.
+    pub fn find_claimed(&mut self, mut usages: impl Iterator<Item = Usage>) -> Option<usize> {
         if self.claims.is_empty() {
             return None;
         }
-        let mut usages = usages;
-        let claimed = usages.find(|usage| self.claims.conflict_with(usage, &mut self.graph))?;
-        Some(claimed.bytes.bounds())
+        usages.position(|usage| self.claims.conflict_with(&usage, &self.graph))
     }
 
     /// Claims bytes of which `find_claimed` has found none.
@@ -110,8 +106,8 @@ impl Order {
                 && other.bytes.overlaps(&usage.bytes)
         };
         self.only_job.as_ref().is_some_and(|(_, usages)| usages.iter().any(clashes))
-            || self.jobs.conflict_with(usage, &mut self.graph)
-            || self.claims.conflict_with(usage, &mut self.graph)
+            || self.jobs.conflict_with(usage, &self.graph)
+            || self.claims.conflict_with(usage, &self.graph)
     }
 
     fn enter_only_job(&mut self) {
@@ -157,7 +153,7 @@ impl Trackers {
         blockers
     }
 
-    fn conflict_with(&mut self, usage: &Usage, graph: &mut Graph) -> bool {
+    fn conflict_with(&mut self, usage: &Usage, graph: &Graph) -> bool {
         let tracker = self.by_space.get_mut(&usage.space);
         tracker.is_some_and(|tracker| tracker.conflicts_with(usage, graph))
     }

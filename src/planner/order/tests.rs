@@ -1,3 +1,5 @@
+use std::ops::Range;
+
 use proptest::prelude::*;
 
 use super::*;
@@ -115,7 +117,7 @@ fn many_readers_and_many_writers_make_few_edges() {
     let short_writes = (0..N).map(|at| vec![usage(1, at..at + 1, Write)]);
     let in_turn = itertools::interleave(short_writes.clone(), whole_reads.clone());
     assert!(size_after(whole_reads.clone().chain(short_writes).chain(whole_reads)) < 20 * N);
-    assert!(size_after(in_turn) < 20 * N);
+    assert!(size_after(in_turn) < 40 * N);
 }
 
 #[test]

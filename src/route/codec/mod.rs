@@ -81,13 +81,7 @@ pub async fn scratch(
             let queue = task.queue_in(context, QueueRole::Compute)?;
             task.run(&queue, |commands| commands.zero(&mem, 0, HEADER_LEN)).await?;
         }
-        let mut allocation = crate::memory::allocation::Allocation::new();
-        allocation.reservations.is_message_slot = true;
-        Ok::<Arc<Storage>, Error>(Arc::new(Storage::within(
-            OpenClMemory::for_stream(context, mem)?,
-            Arc::new(allocation),
-            0,
-        )))
+        OpenClMemory::for_stream(context, mem).map(Storage::new)
     };
     match taken.await {
         Err(error) if error.is_out_of_memory() => Ok(None),

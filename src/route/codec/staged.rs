@@ -33,11 +33,11 @@ impl Compressor {
     }
 
     /// Records that a stage has handled `bytes` since it `began`.
-    pub fn note(&self, stage: Stage, bytes: usize, began: Instant) {
+    fn note(&self, stage: Stage, bytes: usize, began: Instant) {
         lock(&self.speeds).note(self.chunk, stage, bytes, began.elapsed());
     }
 
-    async fn timed<T>(
+    pub async fn timed<T>(
         &self,
         stage: Stage,
         bytes: usize,

@@ -1,124 +1,162 @@
 //! A long collective among a few ranks of one node, as messages between all pairs. Those go through
 //! shared pinned memory, which is several times as quick as MPI's own copies between processes.
 
-use super::{Collective, Job};
+use std::sync::Arc;
+
+use super::{Arguments, Collective};
+use crate::base::direction::Direction;
 use crate::base::error::Result;
 use crate::base::units::KIB;
 use crate::core::alloc::MemoryKind;
-use crate::core::flow::{Flow, Reducer};
-use crate::core::moves::{Move, Moves, Operation};
-use crate::memory::region::Region as MemoryRegion;
-use crate::ops::mpi::communicator::Communicator;
-use crate::ops::mpi::path::Path;
-use crate::ops::mpi::region::Region;
+use crate::core::channel::first_cause;
+use crate::core::flow::Flow;
+use crate::core::moves::{Moves, Operation};
+use crate::core::plan::Plan;
+use crate::memory::region::Region;
+use crate::ops::collective::Arithmetic;
+use crate::ops::mpi::comm::Comm;
+use crate::ops::mpi::message::Messenger;
 use crate::planner::chunks::share;
+use crate::route::pipeline::join_isolated;
+use crate::route::remote::cargo::Cargo;
+use crate::route::task::Task;
+use crate::wire::Rank;
+use crate::wire::endpoint::Endpoint;
+use crate::wire::endpoint::lane::{COLLECTIVE_TAG, Envelope, Lane, Pattern};
 
-/// Below this, a rendezvous with each rank costs more than MPI's copies.
+/// Below this, a handshake with each rank costs more than MPI's copies.
 const MIN_PART: usize = 256 * KIB;
 
 /// Past this, MPI's trees and rings beat a message for each pair.
 const MAX_RANKS: usize = 16;
 
+/// Some messages, then this rank's own moves, and then perhaps more messages.
 pub struct ByMessages {
-    /// For a reduction: its kernel, and device memory for each rank's part of this rank's share.
-    reduction: Option<(Reducer, MemoryRegion)>,
+    /// The other rank and the cargo of each message.
+    messages: Vec<(Rank, Cargo)>,
+    /// How many of them come before the moves.
+    first_round: usize,
+    moves: Plan,
 }
+
+/// What this rank sends to a rank, or receives from it, if anything.
+type Parts<'a> = &'a dyn Fn(usize) -> Option<Region>;
 
 impl ByMessages {
     /// `None` if this rank cannot do it this way.
-    pub fn prepare(comm: &Communicator, job: &Job) -> Option<Self> {
-        let progress = comm.progress.borrow();
-        let resources = &progress.resources;
-        let is_one_node =
-            resources.node_peers.len() + 1 == job.ranks && resources.best > Path::Network;
-        (is_one_node && (2..=MAX_RANKS).contains(&job.ranks) && job.part >= MIN_PART)
-            .then_some(())?;
-        let reduction = match job.collective {
-            Collective::AllToAll if job.is_in_place => return None,
-            Collective::AllReduce(arithmetic) => {
-                let (core, context) = (&comm.core, &job.dst.storage.opencl()?.context);
-                let reducer = arithmetic.reducer_on(core, context).ok()?;
-                let own = share(job.part / arithmetic.element, job.rank, job.ranks).len()
-                    * arithmetic.element;
-                Some((reducer, core.alloc(context, own * (job.ranks - 1), MemoryKind::Plain).ok()?))
-            }
-            _ => None,
-        };
-        Some(Self { reduction })
-    }
-
-    /// After a failure it still sends and receives every message, since the other ranks do.
-    pub fn run(self, comm: &Communicator, job: &Job) -> Result<()> {
-        let Job { ref src, ref dst, part, rank: own, ranks, .. } = *job;
-        let nth = |region: &MemoryRegion, rank: usize| region.part(rank * part, part);
-        let keep = |from: &MemoryRegion| match job.is_in_place {
-            true => Ok(()),
-            false => comm.core.copy_and_wait("copy", Move::linear(from, &nth(dst, own))).map(drop),
-        };
-        match job.collective {
+    pub fn prepare(comm: &Comm, arguments: &Arguments) -> Option<Self> {
+        let &Arguments { collective, ref src, ref dst, part, is_in_place, rank, ranks } = arguments;
+        if !comm.endpoint.is_on_one_node() || !(2..=MAX_RANKS).contains(&ranks) || part < MIN_PART {
+            return None;
+        }
+        let nth = |region: &Region, rank: usize| Some(region.part(rank * part, part));
+        let keep = |kept: Option<Region>| Some(Flow::copy(kept?, vec![nth(dst, rank)?]));
+        let prepared = match collective {
             Collective::Broadcast { root } => {
                 let root = root as usize;
-                swap(
-                    comm,
-                    |_| (own == root).then(|| src.clone()),
-                    |from| (from == root).then(|| dst.clone()),
-                )
+                let round: [Parts; 2] = [&|_| nth(src, 0).filter(|_| rank == root), &|from| {
+                    nth(dst, 0).filter(|_| from == root)
+                }];
+                Self::of_rounds(comm, round, None, None)
             }
-            Collective::AllGather => {
-                keep(src).and(swap(comm, |_| Some(src.clone()), |from| Some(nth(dst, from))))
-            }
-            Collective::AllToAll => keep(&nth(src, own)).and(swap(
+            Collective::AllGather => Self::of_rounds(
                 comm,
-                |to| Some(nth(src, to)),
-                |from| Some(nth(dst, from)),
-            )),
-            // Each rank combines its share from the first rank to the last, and sends that to all.
+                [&|_| nth(src, 0), &|from| nth(dst, from)],
+                keep(nth(src, 0)),
+                None,
+            ),
+            Collective::AllToAll if is_in_place => return None,
+            Collective::AllToAll => Self::of_rounds(
+                comm,
+                [&|to| nth(src, to), &|from| nth(dst, from)],
+                keep(nth(src, rank)),
+                None,
+            ),
             Collective::AllReduce(arithmetic) => {
-                let (reducer, scratch) = self.reduction.expect("`prepare` has made it");
-                let share_of = |region: &MemoryRegion, rank| {
-                    let elements = share(part / arithmetic.element, rank, ranks);
-                    region.part(
-                        elements.start * arithmetic.element,
-                        elements.len() * arithmetic.element,
-                    )
-                };
-                let result = share_of(dst, own);
-                let arrived = |from: usize| match from == own {
-                    true => share_of(src, own),
-                    false => {
-                        scratch.part((from - usize::from(from > own)) * result.len, result.len)
-                    }
-                };
-                let reduced = swap(comm, |to| Some(share_of(src, to)), |from| Some(arrived(from)))
-                    .and_then(|()| {
-                        let mut moves = Moves::new(Operation::Collective("all-reduce"));
-                        let (srcs, dsts) =
-                            ((0..ranks).map(arrived).collect(), vec![result.clone()]);
-                        moves.add_flow(Flow { srcs, dsts, reducer: Some(reducer) })?;
-                        comm.core.run(comm.core.prepare(&moves)?).map(drop)
-                    });
-                reduced.and(swap(comm, |_| Some(result.clone()), |from| Some(share_of(dst, from))))
+                return Self::all_reduce(comm, arguments, arithmetic);
             }
-        }
+        };
+        prepared.ok()
     }
-}
 
-/// Sends to and receives from each other rank what the two functions give for it.
-fn swap(
-    comm: &Communicator,
-    sent: impl Fn(usize) -> Option<MemoryRegion>,
-    received: impl Fn(usize) -> Option<MemoryRegion>,
-) -> Result<()> {
-    let (own, ranks, mut requests) = (comm.rank(), comm.size(), Vec::new());
-    for other in (1..ranks).map(|distance| (own + distance) % ranks) {
-        for (region, is_received) in
-            [(received(other as usize), true), (sent(other as usize), false)]
-        {
-            let region = region.map(|region| Region::contiguous(&comm.core, region));
-            requests
-                .extend(region.map(|region| comm.post_for_collective(region, other, is_received)));
-        }
+    /// Each rank combines its share from the first rank to the last, and sends that to all.
+    fn all_reduce(comm: &Comm, arguments: &Arguments, arithmetic: Arithmetic) -> Option<Self> {
+        let &Arguments { ref src, ref dst, part, rank, ranks, .. } = arguments;
+        let (core, context, element) =
+            (&comm.core, &dst.storage.opencl()?.context, arithmetic.element);
+        let share_of = |region: &Region, rank| {
+            let elements = share(part / element, rank, ranks);
+            region.part(elements.start * element, elements.len() * element)
+        };
+        let result = share_of(dst, rank);
+        let scratch = core.alloc(context, result.len * (ranks - 1), MemoryKind::Plain).ok()?;
+        let arrived = |from: usize| match from == rank {
+            true => share_of(src, rank),
+            false => scratch.part((from - usize::from(from > rank)) * result.len, result.len),
+        };
+        let reducer = Some(arithmetic.reducer_on(core, context).ok()?);
+        let reduction =
+            Flow { srcs: (0..ranks).map(arrived).collect(), dsts: vec![result.clone()], reducer };
+        let collect: [Parts; 2] = [&|to| Some(share_of(src, to)), &|from| Some(arrived(from))];
+        let spread: [Parts; 2] = [&|_| Some(result.clone()), &|from| Some(share_of(dst, from))];
+        Self::of_rounds(comm, collect, Some(reduction), Some(spread)).ok()
     }
-    let outcomes: Vec<_> = requests.into_iter().map(|request| request?.wait().map(drop)).collect();
-    outcomes.into_iter().collect()
+
+    fn of_rounds(
+        comm: &Comm,
+        first: [Parts; 2],
+        flow: Option<Flow>,
+        second: Option<[Parts; 2]>,
+    ) -> Result<Self> {
+        let (rank, ranks) = (comm.rank(), comm.size());
+        let round = |parts: [Parts; 2]| {
+            let mut messages = Vec::new();
+            for peer in (1..ranks).map(|distance| (rank + distance) % ranks) {
+                for direction in Direction::BOTH {
+                    if let Some(region) = parts[direction.index()](peer as usize) {
+                        messages.push((
+                            peer,
+                            comm.messenger.prepare(Cargo::of_region(direction, &region))?,
+                        ));
+                    }
+                }
+            }
+            Result::Ok(messages)
+        };
+        let (mut messages, mut moves) =
+            (round(first)?, Moves::new(Operation::Collective("collective")));
+        let first_round = messages.len();
+        messages.extend(second.map(round).transpose()?.into_iter().flatten());
+        flow.map(|flow| moves.add_flow(flow)).transpose()?;
+        Ok(Self { messages, first_round, moves: comm.core.prepare(&moves)? })
+    }
+
+    /// The lanes of both rounds are opened at once, so that closing them fails every message that another
+    /// rank waits for.
+    pub fn open_lanes(&self, endpoint: &Arc<Endpoint>) -> Arc<[Lane]> {
+        let open = |&(peer, ref cargo): &(Rank, Cargo)| match cargo.direction {
+            Direction::Read => {
+                endpoint.open_send(Envelope { peer, tag: COLLECTIVE_TAG, len: cargo.len })
+            }
+            Direction::Write => {
+                endpoint.open_receive(Pattern { rank: Some(peer), tag: Some(COLLECTIVE_TAG) })
+            }
+        };
+        self.messages.iter().map(open).collect()
+    }
+
+    pub async fn run(&self, task: &Task, messenger: &Messenger, lanes: &[Lane]) -> Result<()> {
+        let message = |index: usize| async move {
+            let (lane, cargo) = (&lanes[index], &self.messages[index].1);
+            let outcome = match cargo.direction {
+                Direction::Read => messenger.send(task, lane, cargo).await.map(drop),
+                Direction::Write => messenger.receive(task, lane, cargo).await.map(drop),
+            };
+            lane.close(outcome.as_ref().copied());
+            outcome
+        };
+        first_cause(join_isolated(task, (0..self.first_round).map(message)).await)?;
+        self.moves.run(task, &[]).await?;
+        first_cause(join_isolated(task, (self.first_round..lanes.len()).map(message)).await)
+    }
 }

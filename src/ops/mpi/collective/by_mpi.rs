@@ -2,16 +2,26 @@
 //! of earlier ones overlap it.
 #![allow(unsafe_code)]
 
-use std::collections::VecDeque;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex};
 
 use super::float_keys::FloatKeys;
-use super::{Collective, Job};
+use super::{Arguments, Collective};
+use crate::base::direction::Direction;
 use crate::base::error::Result;
-use crate::memory::region::Region as MemoryRegion;
-use crate::ops::mpi::backend::{Call, CallKind, InFlight};
-use crate::ops::mpi::communicator::Communicator;
-use crate::ops::mpi::region::{Region, TransferGroup};
-use crate::ops::mpi::slots::{Slot, SlotSet};
+use crate::base::sync::lock;
+use crate::driver::rect::Rect;
+use crate::ops::mpi::comm::Comm;
+use crate::planner::compression::Compression;
+use crate::route::pipeline::{Turns, pipeline};
+use crate::route::remote::cargo::Cargo;
+use crate::route::remote::pin;
+use crate::route::task::Task;
+use crate::wire::endpoint::Endpoint;
+use crate::wire::mpi::backend::{Call, CallKind};
+use crate::wire::receipt::Receipt;
+use crate::wire::slots::WireSlot;
 
 /// One chunk is read, one is with MPI, and one is written.
 const DEPTH: usize = 3;
@@ -20,150 +30,152 @@ const DEPTH: usize = 3;
 const ALIGNMENT: usize = 16;
 
 pub struct ByMpi {
-    /// A slot for a chunk of the source and one for a chunk of the destination, for each chunk in flight.
-    free: Vec<[Slot; 2]>,
-    /// The most bytes of each part that those hold.
+    arguments: Arguments,
+    endpoint: Arc<Endpoint>,
+    /// A slot for the source and a slot for the destination, for each chunk in flight.
+    free: Mutex<Vec<[WireSlot; 2]>>,
+    /// The bytes of each part that one chunk has. The vote may lower it.
     pub chunk: usize,
-}
-
-enum Stage {
-    Reading(TransferGroup, [Slot; 2]),
-    WithMpi(InFlight<[Slot; 2]>),
-    Writing(TransferGroup, [Slot; 2]),
+    /// How many of MPI's collectives have been posted.
+    calls: AtomicUsize,
 }
 
 impl ByMpi {
-    /// Takes all the memory that it needs, since the other ranks could not be told of a later lack.
-    pub fn prepare(comm: &Communicator, job: &Job) -> Result<Self> {
-        let staging = comm.progress.borrow().resources.staging.clone();
-        let parts = job.collective.parts(job.ranks);
+    /// Takes its memory before the vote, which tells the other ranks of any lack.
+    pub fn prepare(comm: &Comm, arguments: &Arguments) -> Result<Self> {
+        let (staging, parts) =
+            (&comm.endpoint.staging, arguments.collective.parts(arguments.ranks));
         let chunk = (staging.send_slots.len / parts[1] / ALIGNMENT).max(1) * ALIGNMENT;
-        let take = |slots: &SlotSet, parts: usize, end: &MemoryRegion| {
-            let len = chunk.min(job.part) * parts;
-            let slot = (len <= slots.len).then(|| slots.take(len)).flatten();
-            slot.map_or_else(
-                || Slot::on_heap(len),
-                |slot| Ok(slot.pinned_for(&comm.core, &end.storage)),
-            )
+        let take = |end: usize| {
+            let (slots, len) = (
+                [&staging.send_slots, &staging.recv_slots][end],
+                chunk.min(arguments.part) * parts[end],
+            );
+            let slot = if len <= slots.len { slots.take(len) } else { None };
+            slot.map_or_else(|| WireSlot::on_heap(len), Ok)
         };
-        let pair = |_| {
-            Ok([
-                take(&staging.send_slots, parts[0], &job.src)?,
-                take(&staging.recv_slots, parts[1], &job.dst)?,
-            ])
-        };
-        Ok(Self {
-            free: (0..job.part.div_ceil(chunk).min(DEPTH)).map(pair).collect::<Result<_>>()?,
+        let pairs =
+            (0..arguments.part.div_ceil(chunk).min(DEPTH)).map(|_| Ok([take(0)?, take(1)?]));
+        let free = Mutex::new(pairs.collect::<Result<_>>()?);
+        let prepared = Self {
+            arguments: arguments.clone(),
+            endpoint: comm.endpoint.clone(),
+            free,
             chunk,
-        })
+            calls: 0.into(),
+        };
+        for direction in Direction::BOTH.into_iter().filter(|_| arguments.part > 0) {
+            let first = prepared.cargo(direction, 0);
+            first.map(|cargo| cargo.prepared(Compression::Off, chunk * parts[1])).transpose()?;
+        }
+        Ok(prepared)
     }
 
-    /// After a failure it still makes every MPI call, since the other ranks do.
-    pub fn run(mut self, comm: &Communicator, job: &Job, chunk: usize) -> Result<()> {
-        let backend = comm.progress.borrow().resources.transport.backend.clone();
-        let (parts, len_at) =
-            (job.collective.parts(job.ranks), |at: usize| chunk.min(job.part - at));
-        let [reads, writes] = match job.collective {
-            Collective::Broadcast { root } => {
-                [root as usize == job.rank, root as usize != job.rank]
+    fn chunk_count(&self) -> usize {
+        self.arguments.part.div_ceil(self.chunk)
+    }
+
+    /// The bytes of each part that this chunk has.
+    fn chunk_len(&self, number: usize) -> usize {
+        self.chunk.min(self.arguments.part - number * self.chunk)
+    }
+
+    /// A chunk's bytes of each part of the source or of the destination, unless this rank leaves that alone.
+    fn cargo(&self, direction: Direction, number: usize) -> Option<Cargo> {
+        let Arguments { collective, part, ranks, .. } = self.arguments;
+        let (region, rows) =
+            (self.arguments.region(direction)?, collective.parts(ranks)[direction.index()]);
+        let offset = region.offset + number * self.chunk;
+        let rect = Rect {
+            offset,
+            size: [self.chunk_len(number), rows, 1],
+            row_pitch: part,
+            slice_pitch: part * rows,
+        };
+        Some(Cargo::of_rect(direction, &region.storage, Some(rect)))
+    }
+
+    fn float_keys(&self) -> Option<FloatKeys> {
+        let Collective::AllReduce(arithmetic) = self.arguments.collective else { return None };
+        FloatKeys::of(arithmetic)
+    }
+
+    pub async fn run(&self, task: &Task) -> Result<()> {
+        // Every rank must start MPI's collectives in the same order.
+        let turns = &Turns::default();
+        let chunks = (0..self.chunk_count()).map(|number| async move {
+            let slots = lock(&self.free).pop().expect("each chunk in flight has its slots");
+            let cargoes = Direction::BOTH.map(|direction| self.cargo(direction, number));
+            for (cargo, slot) in cargoes.iter().zip(&slots).filter(|(_, slot)| slot.lease.is_some())
+            {
+                cargo.as_ref().inspect(|cargo| pin(task, slot, cargo));
             }
-            _ => [true; 2],
-        };
-        // The chunk's bytes of each part lie one after the other in a slot.
-        let copy = |end: usize, at: usize, slot: &Slot, is_due: bool| {
-            let (region, len) = ([&job.src, &job.dst][end], len_at(at));
-            let mut rows = Region::rows(&comm.core, region, at, [len, parts[end]], job.part);
-            if is_due {
-                rows.marks.clone_from(&job.marks);
-                rows.copy_chunk(0, &slot.prefix(len * parts[end]), end == 1)
-            } else {
-                TransferGroup::of([])
+            if let Some(cargo) = &cargoes[0] {
+                cargo.copy(task, 0..cargo.len, slots[0].span().part(0, cargo.len)).await?;
+                self.rewrite(&slots[0], cargo.len, FloatKeys::encode);
             }
-        };
-        let keys = match job.collective {
-            Collective::AllReduce(arithmetic) => FloatKeys::of(arithmetic),
-            _ => None,
-        };
-        let start = |at: usize, slots: [Slot; 2]| {
-            let (len, [src, dst]) = (len_at(at), slots.each_ref().map(|slot| slot.span().start()));
-            let call = match job.collective {
-                Collective::Broadcast { root } => Call {
-                    peer: root,
-                    dst: if reads { src } else { dst },
-                    ..Call::new(CallKind::Broadcast, len)
-                },
-                Collective::AllGather => Call { src, dst, ..Call::new(CallKind::AllGather, len) },
-                Collective::AllToAll => Call { src, dst, ..Call::new(CallKind::AllToAll, len) },
-                Collective::AllReduce(own) => {
-                    let (data_type, operation) =
-                        (keys.map_or(own.data_type, FloatKeys::data_type), own.operation());
-                    Call {
-                        src,
-                        dst,
-                        data_type,
-                        operation,
-                        ..Call::new(CallKind::AllReduce, len / own.element)
-                    }
+            let turn = turns.take(task, number).await?;
+            let receipt = self.post(&slots);
+            drop(turn);
+            let check = || {
+                if receipt.is_done() {
+                    Ok(Some(()))
+                } else {
+                    self.endpoint.check_collective().map(|()| None)
                 }
             };
-            // SAFETY: each slot holds that many bytes of each of its parts, and nothing else uses it.
-            unsafe { InFlight::start(&backend, call, slots) }
-        };
-
-        let (mut offsets, mut chunks, mut outcome) =
-            ((0..job.part).step_by(chunk), VecDeque::new(), Ok(()));
-        let ended = comm.poll_collective(|| {
-            while offsets.len() > 0
-                && let Some(slots) = self.free.pop()
-            {
-                let at = offsets.next()?;
-                chunks.push_back((at, Stage::Reading(copy(0, at, &slots[0], reads), slots)));
+            task.poll_until(check).await?;
+            if let Some(cargo) = &cargoes[1] {
+                self.rewrite(&slots[1], cargo.len, FloatKeys::decode);
+                cargo.copy(task, 0..cargo.len, slots[1].span().part(0, cargo.len)).await?;
             }
-            // Every rank must start MPI's collectives in the same order.
-            let mut may_start = true;
-            for _ in 0..chunks.len() {
-                let (at, mut stage) = chunks.pop_front()?;
-                let copied = match &mut stage {
-                    Stage::Reading(transfers, _) if may_start => transfers.poll(),
-                    Stage::Writing(transfers, _) => transfers.poll(),
-                    _ => None,
-                };
-                let has_copied =
-                    copied.map(|copied| outcome = outcome.clone().and(copied)).is_some();
-                let next = match stage {
-                    Stage::Reading(_, mut slots) if has_copied => {
-                        // After a failed read, the slot may hold bytes that were never written.
-                        if let (Some(keys), Ok(())) = (keys, &outcome) {
-                            keys.encode(&mut slots[0].bytes_mut()[..len_at(at)]);
-                        }
-                        Stage::WithMpi(start(at, slots))
-                    }
-                    Stage::WithMpi(mut call) => match call.test() {
-                        Some(mut slots) => {
-                            if let Some(keys) = keys {
-                                keys.decode(&mut slots[1].bytes_mut()[..len_at(at)]);
-                            }
-                            Stage::Writing(copy(1, at, &slots[1], writes), slots)
-                        }
-                        None => Stage::WithMpi(call),
-                    },
-                    Stage::Writing(_, slots) if has_copied => {
-                        self.free.push(slots);
-                        continue;
-                    }
-                    unchanged => unchanged,
-                };
-                may_start &= !matches!(next, Stage::Reading(..));
-                chunks.push_back((at, next));
-            }
-            (offsets.len() == 0 && chunks.is_empty()).then_some(())
+            lock(&self.free).push(slots);
+            Ok(())
         });
-        // If a rank has panicked, copies may still be using the caller's memory.
-        for (_, stage) in chunks {
-            if let Stage::Reading(transfers, _) | Stage::Writing(transfers, _) = stage {
-                transfers.wait();
-            }
+        pipeline(task, DEPTH, chunks).await
+    }
+
+    /// Changes floats into keys or back, if the reduction needs keys. The slot's first `len` bytes are set.
+    fn rewrite(&self, slot: &WireSlot, len: usize, change: fn(FloatKeys, &mut [u8])) {
+        if let Some(keys) = self.float_keys() {
+            // SAFETY: those bytes are initialised, and neither a device nor MPI is using the slot.
+            change(keys, unsafe {
+                std::slice::from_raw_parts_mut(slot.span().part(0, len).start(), len)
+            });
         }
-        ended.and(outcome)
+    }
+
+    /// Makes the calls that a failed job has left out, on zeros, since the other ranks make them.
+    pub fn make_remaining_calls(&self, comm: &Comm) -> Result<()> {
+        let parts = self.arguments.collective.parts(self.arguments.ranks);
+        while self.calls.load(SeqCst) < self.chunk_count() {
+            let zeros =
+                |parts| WireSlot::on_heap(self.chunk * parts).inspect(|slot| slot.span().zero());
+            comm.voter().wait(self.post(&[zeros(parts[0])?, zeros(parts[1])?]))?;
+        }
+        Ok(())
+    }
+
+    /// Posts the call for the next chunk. The chunk's bytes of each part lie one after the other in a slot.
+    fn post(&self, slots: &[WireSlot; 2]) -> Receipt {
+        let len = self.chunk_len(self.calls.fetch_add(1, SeqCst));
+        let [src, dst] = slots.each_ref().map(|slot| slot.span().start());
+        let call = match self.arguments.collective {
+            Collective::Broadcast { root } => {
+                let dst = if root as usize == self.arguments.rank { src } else { dst };
+                Call { peer: root, dst, ..Call::new(CallKind::Broadcast, len) }
+            }
+            Collective::AllGather => Call { src, dst, ..Call::new(CallKind::AllGather, len) },
+            Collective::AllToAll => Call { src, dst, ..Call::new(CallKind::AllToAll, len) },
+            Collective::AllReduce(arithmetic) => Call {
+                src,
+                dst,
+                data_type: self.float_keys().map_or(arithmetic.data_type, FloatKeys::data_type),
+                operation: arithmetic.operation(),
+                ..Call::new(CallKind::AllReduce, len / arithmetic.element)
+            },
+        };
+        // SAFETY: each slot holds that many bytes of each of its parts, and nothing else uses it.
+        unsafe { self.endpoint.mailbox.post(call, slots.clone()) }
     }
 }

@@ -1,4 +1,4 @@
-//! Collectives across ranks: their checks, and the votes before and after them.
+//! Collectives across ranks: their checks, their job, and the votes before and after that.
 
 mod by_messages;
 mod by_mpi;
@@ -8,19 +8,21 @@ use std::sync::Arc;
 
 use self::by_messages::ByMessages;
 use self::by_mpi::ByMpi;
-use super::communicator::Communicator;
-use super::vote::{Ballot, CLOSING, Vote};
+use super::comm::Comm;
+use super::vote::{Ballot, CLOSING};
 use crate::api::buffer::extent::check_same_length;
 use crate::base::direction::Direction;
 use crate::base::error::{About, Error, Result};
 use crate::base::units::mul;
-use crate::driver::cuda::Mark;
 use crate::driver::opencl::Queue;
-use crate::memory::region::Region as MemoryRegion;
-use crate::memory::reservation::refuse_reserved;
+use crate::memory::access::Accesses;
+use crate::memory::region::Region;
 use crate::ops::collective::Arithmetic;
+use crate::planner::route::Route;
+use crate::schedule::{Caller, JobClass, JobSpec, Launch};
 
 #[derive(Clone, Copy)]
+#[doc(hidden)]
 pub enum Collective {
     Broadcast { root: i32 },
     AllGather,
@@ -30,18 +32,17 @@ pub enum Collective {
 
 /// A rank's memory, and the app's queues whose earlier work comes first. A broadcast has one region twice.
 pub struct Ends {
-    pub src: MemoryRegion,
-    pub dst: MemoryRegion,
+    pub src: Region,
+    pub dst: Region,
     pub queues: Vec<Arc<Queue>>,
 }
 
 /// A collective whose arguments have been checked on this rank.
-struct Job {
+#[derive(Clone)]
+struct Arguments {
     collective: Collective,
-    src: MemoryRegion,
-    dst: MemoryRegion,
-    /// Where the app's CUDA streams stood at the call.
-    marks: Vec<Mark>,
+    src: Region,
+    dst: Region,
     /// The bytes of one rank's part.
     part: usize,
     is_in_place: bool,
@@ -64,18 +65,16 @@ impl Collective {
             Self::Broadcast { root } => (1, root.into()),
             Self::AllGather => (2, 0),
             Self::AllToAll => (3, 0),
-            Self::AllReduce(own) => (4, i64::from(own.data_type << 8 | own.operation())),
+            Self::AllReduce(arithmetic) => {
+                (4, i64::from(arithmetic.data_type << 8 | arithmetic.operation()))
+            }
         };
         Ballot { subject, argument, ..Ballot::default() }
     }
 }
 
-impl Job {
-    fn new(
-        comm: &Communicator,
-        collective: Collective,
-        Ends { src, dst, queues }: Ends,
-    ) -> Result<Self> {
+impl Arguments {
+    fn check(comm: &Comm, collective: Collective, src: Region, dst: Region) -> Result<Self> {
         let (rank, ranks) = (comm.rank() as usize, comm.size() as usize);
         if let Collective::Broadcast { root } = collective {
             comm.check_rank(root)?;
@@ -83,60 +82,115 @@ impl Job {
         let [src_parts, dst_parts] = collective.parts(ranks);
         let part = src.len / src_parts;
         check_same_length(mul(part, dst_parts)?, dst.len).in_bytes()?;
-        let own = if src_parts == dst_parts { dst.clone() } else { dst.part(rank * part, part) };
-        let is_in_place = src.is_same_as(&own);
-        let (read, written) = (src.access(Direction::Read), dst.access(Direction::Write));
-        if !is_in_place
-            && read.allocation.id == written.allocation.id
-            && let Some([first, second]) = read.bytes.first_overlap(&written.bytes)
+        let filled_by_src =
+            if src_parts == dst_parts { dst.clone() } else { dst.part(rank * part, part) };
+        let is_in_place = src.is_same_as(&filled_by_src);
+        if !is_in_place && src.access(Direction::Read).conflicts_with(&dst.access(Direction::Write))
         {
-            return Err(Error::source_overlaps(first, second));
+            let offsets =
+                |region: &Region| region.storage.allocation.offsets_of(&region.in_space());
+            return Err(Error::source_overlaps(offsets(&src), offsets(&dst)));
         }
-        refuse_reserved(&[read, written])?;
-        let marks =
-            src.storage.mark_streams().chain(dst.storage.mark_streams()).collect::<Result<_>>()?;
-        queues.iter().try_for_each(|queue| queue.drain())?;
-        Ok(Self { collective, src, dst, marks, part, is_in_place, rank, ranks })
+        Ok(Self { collective, src, dst, part, is_in_place, rank, ranks })
+    }
+
+    /// The region that this rank reads, or that it writes. A broadcast does only one of the two.
+    fn region(&self, direction: Direction) -> Option<&Region> {
+        match self.collective {
+            Collective::Broadcast { root }
+                if direction.is_write() == (root as usize == self.rank) =>
+            {
+                None
+            }
+            _ => Some([&self.src, &self.dst][direction.index()]),
+        }
+    }
+
+    fn accesses(&self) -> Accesses {
+        let access = |direction| Some(self.region(direction)?.access(direction));
+        Direction::BOTH.into_iter().filter_map(access).collect()
     }
 }
 
-impl Communicator {
+/// All that this rank needs for a collective. Its job cannot be refused any more.
+struct Prepared {
+    arguments: Arguments,
+    spec: JobSpec,
+    launch: Launch,
+    by_messages: Option<ByMessages>,
+    by_mpi: ByMpi,
+}
+
+impl Comm {
     /// A rank whose arguments are wrong still calls this, so that the others do not wait for it.
     pub(crate) fn collective(&self, collective: Collective, ends: Result<Ends>) -> Result<()> {
-        self.progress.check_running()?;
-        let prepared = ends.and_then(|ends| {
-            let job = Job::new(self, collective, ends)?;
-            Ok((ByMessages::prepare(self, &job), ByMpi::prepare(self, &job)?, job))
+        self.check_usable()?;
+        let prepared = ends.and_then(|ends| self.prepare(collective, ends));
+        let ballot = prepared.as_ref().map_or(collective.ballot(), |prepared| Ballot {
+            bytes: prepared.arguments.part as i64,
+            can_use_messages: prepared.by_messages.is_some().into(),
+            chunk: prepared.by_mpi.chunk as i64,
+            ..collective.ballot()
         });
-        let ballot =
-            prepared.as_ref().map_or(collective.ballot(), |(by_messages, by_mpi, job)| Ballot {
-                bytes: job.part as i64,
-                can_use_messages: by_messages.is_some().into(),
-                chunk: by_mpi.chunk as i64,
-                ..collective.ballot()
-            });
-        let (agreed, (by_messages, by_mpi, job)) = self.vote(ballot, prepared)?;
+        let (agreed, Prepared { arguments, spec, launch, by_messages, mut by_mpi }) =
+            self.vote(ballot, prepared)?;
         let outcome = match by_messages.filter(|_| agreed.can_use_messages == 1) {
             Some(by_messages) => {
                 drop(by_mpi);
-                by_messages.run(self, &job)
+                self.run_by_messages(by_messages, spec, launch)
             }
-            None => by_mpi.run(self, &job, agreed.chunk as usize),
+            None => {
+                by_mpi.chunk = agreed.chunk as usize;
+                self.run_by_mpi(Arc::new(by_mpi), spec, launch)
+            }
         };
-        let is_written =
-            !matches!(collective, Collective::Broadcast { root } if root == self.rank());
+        // After another rank's failure, the destination holds whatever that rank had.
         self.vote(collective.ballot(), outcome).map(drop).inspect_err(|error| {
-            if is_written && !job.dst.storage.allocation.is_app_owned {
-                job.dst.access(Direction::Write).poison(error);
-            }
+            let written = arguments
+                .region(Direction::Write)
+                .filter(|dst| !dst.storage.allocation.is_app_owned);
+            written.inspect(|dst| dst.access(Direction::Write).poison(error));
         })
     }
 
-    /// The least of each field, if all ranks agree and none has failed.
-    fn vote<T>(&self, ballot: Ballot, own: Result<T>) -> Result<(Ballot, T)> {
-        let mut vote =
-            Vote::start(&self.progress.borrow().resources.transport, ballot, own.is_ok());
-        let (counted, own) = (self.poll_collective(|| vote.poll()), own?);
+    fn prepare(&self, collective: Collective, Ends { src, dst, queues }: Ends) -> Result<Prepared> {
+        let storages = [src.storage.clone(), dst.storage.clone()];
+        let arguments = Arguments::check(self, collective, src, dst)?;
+        let spec = JobSpec {
+            operation: "collective",
+            route: Route::Network,
+            bytes: arguments.dst.len,
+            class: JobClass::Remote,
+            accesses: arguments.accesses(),
+        };
+        let claim = Some(self.core.scheduler.claim(&spec.accesses)?);
+        let launch = Launch { claim, ..Launch::after(&storages, &queues, Caller::Waits)? };
+        let (by_messages, by_mpi) =
+            (ByMessages::prepare(self, &arguments), ByMpi::prepare(self, &arguments)?);
+        Ok(Prepared { arguments, spec, launch, by_messages, by_mpi })
+    }
+
+    fn run_by_messages(&self, work: ByMessages, spec: JobSpec, mut launch: Launch) -> Result<()> {
+        let (lanes, messenger) = (work.open_lanes(&self.endpoint), self.messenger.clone());
+        let lanes_to_close = lanes.clone();
+        launch.epilogue = Some(Box::new(move |outcome| {
+            lanes_to_close.iter().for_each(|lane| lane.close(outcome))
+        }));
+        let run = |task: Arc<_>| async move { work.run(&task, &messenger, &lanes).await };
+        self.core.scheduler.submit(spec, launch, run)?.wait_borrowed().map(drop)
+    }
+
+    fn run_by_mpi(&self, work: Arc<ByMpi>, spec: JobSpec, launch: Launch) -> Result<()> {
+        let shared = work.clone();
+        let run = |task: Arc<_>| async move { shared.run(&task).await };
+        let outcome = self.core.scheduler.submit(spec, launch, run)?.wait_borrowed();
+        outcome.and(work.make_remaining_calls(self))
+    }
+
+    /// The least of each field, if all ranks agree and none has failed. `local` is this rank's outcome.
+    fn vote<T>(&self, ballot: Ballot, local: Result<T>) -> Result<(Ballot, T)> {
+        let counted = self.voter().vote(ballot, local.is_ok());
+        let local = local?;
         let [least, most] = counted?;
         let problem = if least.subject == CLOSING {
             "another rank has closed its communicator".into()
@@ -148,22 +202,8 @@ impl Communicator {
         } else if least.bytes != most.bytes {
             format!("the ranks' parts differ in size, from {} to {} bytes", least.bytes, most.bytes)
         } else {
-            return Ok((least, own));
+            return Ok((least, local));
         };
         Err(Error::Invalid(problem))
-    }
-
-    /// Polls until `done` gives a value, or a rank has panicked.
-    fn poll_collective<T>(&self, mut done: impl FnMut() -> Option<T>) -> Result<T> {
-        self.progress.poll_until(true, || {
-            self.progress.activate();
-            let mut progress = self.progress.borrow_mut();
-            progress.is_in_collective = true;
-            let panicked =
-                progress.resources.transport.panicked_rank().map(|rank| progress.gone(rank));
-            drop(progress);
-            let ended = panicked.map(Err).or_else(|| done().map(Ok));
-            ended.inspect(|_| self.progress.borrow_mut().is_in_collective = false)
-        })?
     }
 }

@@ -1,0 +1,76 @@
+//! The library's places and errors as the package has them: tuples of numbers, and exceptions.
+
+use std::ptr::with_exposed_provenance_mut;
+
+use clferry::untyped::describe_error;
+use clferry::untyped::header::*;
+use pyo3::prelude::*;
+
+/// A queue or stream, a memory object or its kind, a pointer, and an offset.
+#[derive(Clone, Copy, FromPyObject)]
+pub struct Place(usize, usize, usize, usize);
+
+impl Place {
+    /// The place that is `distance` bytes further on, or back.
+    pub fn moved(self, distance: isize) -> Self {
+        match self {
+            // These pointers may lie anywhere in their memory, so there may be bytes before them.
+            Self(queue, kind @ (0 | CLFERRY_CUDA), start, offset) if distance < 0 => {
+                Self(queue, kind, start.wrapping_add_signed(distance), offset)
+            }
+            Self(queue, mem, start, offset) => {
+                Self(queue, mem, start, offset.wrapping_add_signed(distance))
+            }
+        }
+    }
+
+    pub fn raw(self) -> clferry_place {
+        let Self(queue, mem, host, offset) = self;
+        let [queue, mem, host] = [queue, mem, host].map(with_exposed_provenance_mut);
+        clferry_place { queue, mem, host, offset }
+    }
+}
+
+/// A place, an origin, and the pitches of rows and of slices.
+#[derive(Clone, Copy, FromPyObject)]
+pub struct Rect(pub Place, pub [usize; 3], pub usize, pub usize);
+
+impl Rect {
+    pub fn raw(self) -> clferry_rect {
+        let Self(place, origin, row_pitch, slice_pitch) = self;
+        clferry_rect { place: place.raw(), origin, row_pitch, slice_pitch }
+    }
+}
+
+/// The size, the blocks, the halo, the periodicity, and whether corners are filled.
+#[derive(Clone, Copy, FromPyObject)]
+pub struct Grid([usize; 3], [usize; 3], [usize; 3], [u32; 3], u32);
+
+impl Grid {
+    pub fn raw(self) -> clferry_grid {
+        let Self(size, blocks, halo, periodic, corners) = self;
+        clferry_grid { size, blocks, halo, periodic, corners }
+    }
+}
+
+/// The package's exception for a code.
+pub fn exception_for(py: Python<'_>, code: i32, message: String) -> PyErr {
+    let made = py
+        .import("clferry._errors")
+        .and_then(|errors| errors.call_method1("from_code", (code, message)));
+    made.map_or_else(|error| error, PyErr::from_value)
+}
+
+pub fn exception(py: Python<'_>, error: clferry::Error) -> PyErr {
+    let is_cancel = matches!(error, clferry::Error::Cancelled);
+    let (code, message) = describe_error(error);
+    exception_for(py, if is_cancel { CLFERRY_CANCELLED } else { code }, message)
+}
+
+/// Makes a call that may take a while, and lets other Python threads run meanwhile.
+pub fn call<T: Send>(
+    py: Python<'_>,
+    function: impl FnOnce() -> clferry::Result<T> + Send,
+) -> PyResult<T> {
+    crate::gil::released(py, function).map_err(|error| exception(py, error))
+}

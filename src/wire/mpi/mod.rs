@@ -1,0 +1,48 @@
+//! The way to any rank through MPI.
+
+#[doc(hidden)]
+pub mod backend;
+pub mod mailbox;
+pub mod table;
+
+use std::sync::Arc;
+
+use super::endpoint::lane::{Arrival, Lane};
+use super::frame::{Carrier, Packet};
+use super::path::Path;
+use super::receipt::Receipt;
+use super::slots::{SlotSet, WireSlot};
+use super::{Wire, unexpected_packet};
+use crate::base::error::Result;
+
+/// Each chunk is an MPI message of its own, from one of the sender's slots to one of the receiver's.
+pub struct NetworkWire(pub Arc<SlotSet>);
+
+impl Wire for NetworkWire {
+    fn path(&self) -> Path {
+        Path::Network
+    }
+
+    fn slots(&self) -> &Arc<SlotSet> {
+        &self.0
+    }
+
+    fn send(&self, lane: &Lane, slot: WireSlot) -> Result<Receipt> {
+        let mailbox = &lane.endpoint.mailbox;
+        let tag = mailbox.take_chunk_tag()?;
+        lane.send(Packet::Chunk(Carrier::Network { len: slot.len(), tag: tag.number }))?;
+        Ok(mailbox.send_chunk(lane.peer(), tag, slot))
+    }
+
+    fn slot_for(&self, chunk: &Arrival) -> Result<Option<WireSlot>> {
+        match chunk.carrier().len() {
+            len if len <= self.0.len => self.0.take_or_allocate(len),
+            _ => Err(unexpected_packet(chunk.sender)),
+        }
+    }
+
+    fn receive(&self, chunk: &mut Arrival, slot: &WireSlot) -> Result<Receipt> {
+        let tag = chunk.take_network_tag().ok_or_else(|| unexpected_packet(chunk.sender))?;
+        Ok(chunk.endpoint.mailbox.receive_chunk(chunk.sender, tag, slot.clone()))
+    }
+}
