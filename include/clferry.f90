@@ -1,8 +1,10 @@
 ! clferry for Fortran 2018. Each procedure is the C call of the same name, which clferry.h documents.
 !
 ! Handles of OpenCL's and of clferry's are type(c_ptr). Offsets and origins count from 0, and sizes are
-! in bytes. An argument that C allows to be NULL is optional. Compile this file with the program, or
-! link CMake's target clferry::fortran.
+! in bytes. A grid's first axis varies fastest, as in a Fortran array. An argument that C allows to be
+! NULL is optional. The functions at the end of this file make places.
+!
+! Compile this file with the program, or link CMake's target clferry::fortran.
 !
 ! SPDX-License-Identifier: MIT OR Apache-2.0
 module clferry
@@ -10,6 +12,7 @@ module clferry
   implicit none
   private :: text_at
 
+  ! scripts/declarations.py writes this from the C headers.
   integer(c_int), parameter :: CLFERRY_VERSION_MAJOR = 0
   integer(c_int), parameter :: CLFERRY_VERSION_MINOR = 2
   integer(c_int), parameter :: CLFERRY_VERSION_PATCH = 0
@@ -42,26 +45,32 @@ module clferry
   integer(c_int), parameter :: CLFERRY_ACCESS_MODIFY = 2
   integer(c_int), parameter :: CLFERRY_ACCESS_OVERWRITE = 3
 
-  ! Make one with the functions at the end of this file.
   type, bind(c) :: clferry_place
-    type(c_ptr) :: queue = c_null_ptr, mem = c_null_ptr, host = c_null_ptr
+    type(c_ptr) :: queue = c_null_ptr
+    type(c_ptr) :: mem = c_null_ptr
+    type(c_ptr) :: host = c_null_ptr
     integer(c_size_t) :: offset = 0
   end type
 
   type, bind(c) :: clferry_rect
     type(clferry_place) :: place
-    integer(c_size_t) :: origin(3) = 0, row_pitch = 0, slice_pitch = 0
+    integer(c_size_t) :: origin(3) = 0
+    integer(c_size_t) :: row_pitch = 0
+    integer(c_size_t) :: slice_pitch = 0
   end type
 
   type, bind(c) :: clferry_piece
-    type(clferry_place) :: src, dst
-    integer(c_size_t) :: size
+    type(clferry_place) :: src
+    type(clferry_place) :: dst
+    integer(c_size_t) :: size = 0
   end type
 
-  ! The first axis varies fastest, as in a Fortran array.
   type, bind(c) :: clferry_grid
-    integer(c_size_t) :: size(3) = 0, blocks(3) = 0, halo(3) = 0
-    integer(c_int) :: periodic(3) = 0, corners = 0
+    integer(c_size_t) :: size(3) = 0
+    integer(c_size_t) :: blocks(3) = 0
+    integer(c_size_t) :: halo(3) = 0
+    integer(c_int) :: periodic(3) = 0
+    integer(c_int) :: corners = 0
   end type
 
   interface
@@ -413,6 +422,7 @@ module clferry
       integer(c_size_t), value :: src_offset, size
     end function
   end interface
+  ! The generated part ends here.
 
 contains
 

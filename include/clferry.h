@@ -82,7 +82,7 @@ cl_int clferry_create(clferry_engine **engine);
  *
  *     const cl_ulong options[] = {CLFERRY_PINNED_BUDGET, 32 << 20, 0};
  */
-cl_int clferry_create_with(clferry_engine **engine, const cl_ulong *options);
+cl_int clferry_create_with(clferry_engine **engine, const cl_ulong options[]);
 
 /* Waits for the engine's transfers and frees it. No other call may be using it. NULL is allowed. */
 void clferry_destroy(clferry_engine *engine);
@@ -140,7 +140,7 @@ cl_int clferry_copy(clferry_engine *engine,
 cl_int clferry_enqueue_copy(clferry_engine *engine,
     cl_command_queue src_queue, cl_mem src, size_t src_offset,
     cl_command_queue dst_queue, cl_mem dst, size_t dst_offset, size_t size,
-    cl_uint num_events, const cl_event *wait_list, cl_event *event);
+    cl_uint num_events, const cl_event wait_list[], cl_event *event);
 
 /* Waits for the copies enqueued so far, and returns the first failure not yet returned. */
 cl_int clferry_finish(clferry_engine *engine);
@@ -185,7 +185,7 @@ typedef struct clferry_rect {
  * It accepts two cases that clEnqueueCopyBufferRect refuses: a slice pitch that is no multiple of
  * the row pitch, and a copy within one buffer whose two ends have different pitches. */
 cl_int clferry_copy_rect(clferry_engine *engine,
-    const clferry_rect *src, const clferry_rect *dst, const size_t *region);
+    const clferry_rect *src, const clferry_rect *dst, const size_t region[3]);
 
 /* At least one end is no plain host memory. */
 typedef struct clferry_piece {
@@ -196,7 +196,7 @@ typedef struct clferry_piece {
 
 /* Moves up to 16,777,216 pieces as one transfer. A destination that overlaps another, or a source,
  * gives CL_MEM_COPY_OVERLAP. */
-cl_int clferry_copy_batch(clferry_engine *engine, const clferry_piece *pieces, size_t count);
+cl_int clferry_copy_batch(clferry_engine *engine, const clferry_piece pieces[], size_t count);
 
 /* ---- Images ----
  *
@@ -207,14 +207,14 @@ cl_int clferry_copy_batch(clferry_engine *engine, const clferry_piece *pieces, s
 
 /* Between two images of the same format, in any contexts. */
 cl_int clferry_copy_image(clferry_engine *engine,
-    cl_command_queue src_queue, cl_mem src, const size_t *src_origin,
-    cl_command_queue dst_queue, cl_mem dst, const size_t *dst_origin, const size_t *region);
+    cl_command_queue src_queue, cl_mem src, const size_t src_origin[3],
+    cl_command_queue dst_queue, cl_mem dst, const size_t dst_origin[3], const size_t region[3]);
 
 /* Between an image and any place, such as a buffer or host memory. At an end whose `mem` is an image,
  * `origin` is in pixels, and the offset and the pitches are 0. The other end is as for
  * clferry_copy_rect, with its origin and pitches in bytes. The layers of a 1D array are its rows. */
 cl_int clferry_copy_image_rect(clferry_engine *engine,
-    const clferry_rect *src, const clferry_rect *dst, const size_t *region);
+    const clferry_rect *src, const clferry_rect *dst, const size_t region[3]);
 
 /* ---- Collectives ----
  *
@@ -225,23 +225,23 @@ cl_int clferry_copy_image_rect(clferry_engine *engine,
 
 /* Copies `size` bytes to each destination. Where it stages, the source is read only once. */
 cl_int clferry_broadcast(clferry_engine *engine,
-    const clferry_place *src, const clferry_place *dsts, size_t count, size_t size);
+    const clferry_place *src, const clferry_place dsts[], size_t count, size_t size);
 
 /* Cuts the source into consecutive parts of `sizes` bytes, and gives each rank its own. */
 cl_int clferry_scatter(clferry_engine *engine,
-    const clferry_place *src, const clferry_place *dsts, size_t count, const size_t *sizes);
+    const clferry_place *src, const clferry_place dsts[], size_t count, const size_t sizes[]);
 
 /* Joins sources of `sizes` bytes, one after the other, in the destination. */
 cl_int clferry_gather(clferry_engine *engine,
-    const clferry_place *srcs, const clferry_place *dst, size_t count, const size_t *sizes);
+    const clferry_place srcs[], const clferry_place *dst, size_t count, const size_t sizes[]);
 
 /* Joins them in each destination. */
 cl_int clferry_all_gather(clferry_engine *engine,
-    const clferry_place *srcs, const clferry_place *dsts, size_t count, const size_t *sizes);
+    const clferry_place srcs[], const clferry_place dsts[], size_t count, const size_t sizes[]);
 
 /* Each place has `count` parts of `size` bytes. Part j of source i becomes part i of destination j. */
 cl_int clferry_all_to_all(clferry_engine *engine,
-    const clferry_place *srcs, const clferry_place *dsts, size_t count, size_t size);
+    const clferry_place srcs[], const clferry_place dsts[], size_t count, size_t size);
 
 /* The values of `data_type`. CLFERRY_DOUBLE needs a device with double precision. */
 #define CLFERRY_INT32 1
@@ -260,16 +260,16 @@ cl_int clferry_all_to_all(clferry_engine *engine,
 /* Combines sources of `length` elements, element by element and from the first rank to the last, so a
  * rerun gives the same bits. An OpenCL device computes the result, so at least one place must be on
  * one. The destination may be host memory, as a dot product would want. */
-cl_int clferry_reduce(clferry_engine *engine, const clferry_place *srcs, const clferry_place *dst,
+cl_int clferry_reduce(clferry_engine *engine, const clferry_place srcs[], const clferry_place *dst,
     size_t count, size_t length, cl_uint data_type, cl_uint operation);
 
 /* The same, with the same bits in each destination. */
-cl_int clferry_all_reduce(clferry_engine *engine, const clferry_place *srcs, const clferry_place *dsts,
+cl_int clferry_all_reduce(clferry_engine *engine, const clferry_place srcs[], const clferry_place dsts[],
     size_t count, size_t length, cl_uint data_type, cl_uint operation);
 
 /* The same, with the result cut into consecutive parts of `lengths` elements, one for each rank. */
-cl_int clferry_reduce_scatter(clferry_engine *engine, const clferry_place *srcs, const clferry_place *dsts,
-    size_t count, const size_t *lengths, cl_uint data_type, cl_uint operation);
+cl_int clferry_reduce_scatter(clferry_engine *engine, const clferry_place srcs[], const clferry_place dsts[],
+    size_t count, const size_t lengths[], cl_uint data_type, cl_uint operation);
 
 /* ---- Exchanges ----
  *
@@ -288,15 +288,15 @@ cl_int clferry_exchange_create(clferry_engine *engine, clferry_exchange **exchan
 
 /* Adds moves, up to 16,777,216 in all. Both ends of one may be host memory. A range that is out of
  * bounds gives CL_INVALID_VALUE, and a call that fails adds nothing. Moves can be added between runs. */
-cl_int clferry_exchange_add(clferry_exchange *exchange, const clferry_piece *pieces, size_t count);
+cl_int clferry_exchange_add(clferry_exchange *exchange, const clferry_piece pieces[], size_t count);
 
 /* Adds the move of a rectangle, with the arguments of clferry_copy_rect. */
 cl_int clferry_exchange_add_rect(clferry_exchange *exchange,
-    const clferry_rect *src, const clferry_rect *dst, const size_t *region);
+    const clferry_rect *src, const clferry_rect *dst, const size_t region[3]);
 
 /* Adds a move of pixels, with the arguments of clferry_copy_image_rect. Both ends may be images. */
 cl_int clferry_exchange_add_image(clferry_exchange *exchange,
-    const clferry_rect *src, const clferry_rect *dst, const size_t *region);
+    const clferry_rect *src, const clferry_rect *dst, const size_t region[3]);
 
 /* A grid of cells that is cut into blocks, usually one for each device. Each block's buffer holds its
  * own cells with `halo` ghost cells on both sides. The first axis varies fastest, both among the cells
@@ -314,12 +314,12 @@ typedef struct clferry_grid {
 
 /* Gives where a block's own cells start in the grid, and how many there are. `origin` and `size` are
  * each NULL or three numbers. Along each axis, the block's buffer holds size + 2 * halo cells. */
-cl_int clferry_grid_block(const clferry_grid *grid, size_t block, size_t *origin, size_t *size);
+cl_int clferry_grid_block(const clferry_grid *grid, size_t block, size_t origin[3], size_t size[3]);
 
 /* Adds the moves that fill the halos of one field. `blocks` has the field's place for each block of
  * the grid, and `cell_size` is in bytes. Call it once for each field. */
 cl_int clferry_exchange_add_halos(clferry_exchange *exchange,
-    const clferry_grid *grid, size_t cell_size, const clferry_place *blocks);
+    const clferry_grid *grid, size_t cell_size, const clferry_place blocks[]);
 
 /* Returns at once on every driver. The moves begin after the earlier work in every queue that the
  * exchange names, and go on in the background. Destinations that overlap give CL_MEM_COPY_OVERLAP,

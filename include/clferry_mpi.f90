@@ -9,14 +9,16 @@ module clferry_mpi
   implicit none
   private :: create_from_integer, create_from_type
 
-  type, bind(c) :: clferry_status
-    integer(c_int) :: rank, tag
-  end type
-
   ! It takes a communicator of the module `mpi` or of `mpi_f08`.
   interface clferry_comm_create
     module procedure create_from_integer, create_from_type
   end interface
+
+  ! scripts/declarations.py writes this from the C headers.
+  type, bind(c) :: clferry_status
+    integer(c_int) :: rank = 0
+    integer(c_int) :: tag = 0
+  end type
 
   interface
     integer(c_int) function clferry_comm_create_f(engine, mpi, comm) bind(c)
@@ -155,6 +157,7 @@ module clferry_mpi
       integer(c_int), value :: data_type, operation
     end function
   end interface
+  ! The generated part ends here.
 
 contains
 

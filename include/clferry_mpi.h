@@ -94,14 +94,14 @@ cl_int clferry_request_test(clferry_request *request, cl_bool *ended, clferry_st
 
 /* The arguments are as for clferry_copy_rect. With MPI_PROC_NULL, nothing is added. */
 cl_int clferry_exchange_add_send(clferry_exchange *exchange, clferry_comm *comm,
-    const clferry_rect *src, const size_t *region, int rank, int tag);
+    const clferry_rect *src, const size_t region[3], int rank, int tag);
 
 cl_int clferry_exchange_add_recv(clferry_exchange *exchange, clferry_comm *comm,
-    const clferry_rect *dst, const size_t *region, int rank, int tag);
+    const clferry_rect *dst, const size_t region[3], int rank, int tag);
 
 /* As clferry_grid_block, for this rank's block. A Cartesian communicator gives the grid's `blocks` and
  * `periodic`: its first dimension is the grid's first axis. In any other, rank i has block i. */
-cl_int clferry_comm_block(clferry_comm *comm, const clferry_grid *grid, size_t *origin, size_t *size);
+cl_int clferry_comm_block(clferry_comm *comm, const clferry_grid *grid, size_t origin[3], size_t size[3]);
 
 /* Adds all that fills the halo of one field, of which `block` is this rank's. */
 cl_int clferry_exchange_add_rank_halos(clferry_exchange *exchange, clferry_comm *comm,

@@ -176,8 +176,8 @@ def test_a_program_that_moves_little_starts_no_thread(under):
 
 
 def test_only_nvidia_keeps_a_buffer_with_alloc_host_ptr_on_the_device(under):
-    for vendor, reason in (0x10DE, "calls_taken"), (0x1002, "host-memory"):
-        variables = beneath(f"set gpus 1; set vendor {vendor}") | {"CLFERRY_ALWAYS": "1"}
+    for platform, reason in ("NVIDIA CUDA", "calls_taken"), ("AMD Accelerated", "host-memory"):
+        variables = beneath(f"set gpus 1; set platform {platform}") | {"CLFERRY_ALWAYS": "1"}
         done, report = under(*PROGRAM, "allocated_by_the_driver", **variables)
         assert done.stdout == plain_output("allocated_by_the_driver")
         assert report[reason] == 2

@@ -23,7 +23,7 @@ use crate::schedule::Report;
 /// on the axis after its images' last. Pixels are moved bit for bit, and never converted.
 #[derive(Clone)]
 pub struct Image {
-    extent: Extent,
+    pub(crate) extent: Extent,
 }
 
 /// One end of [`Engine::copy_image`]: a place in an image, from [`Image::at`], or in a buffer.

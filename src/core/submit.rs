@@ -52,8 +52,9 @@ impl Core {
             .map(|neighbour| neighbour.channel.open_step(neighbour.cargoes[0].len))
             .collect();
         let lanes_to_close = lanes.clone();
-        let epilogue =
-            move |outcome: Result<(), &Error>| close_step(&channels, &lanes_to_close, outcome);
+        let epilogue = move |outcome: Result<_, &Error>| {
+            close_step(&channels, &lanes_to_close, outcome.map(drop))
+        };
         let launch = Launch { claim: Some(claim), epilogue: Some(Box::new(epilogue)), ..launch };
         self.scheduler.submit(spec.clone(), launch, |task| async move {
             let plan: &Plan = plan.borrow();

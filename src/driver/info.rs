@@ -69,12 +69,6 @@ pub struct DeviceInfo {
 }
 
 impl DeviceInfo {
-    /// For the loader layer: whether our queues go on while a barrier holds an app's.
-    #[doc(hidden)]
-    pub fn allows_barriers(&self) -> bool {
-        self.quirks.barriers_tested
-    }
-
     /// For the Python package: whether only one thread at a time may be inside the driver.
     #[doc(hidden)]
     pub fn is_single_threaded(&self) -> bool {

@@ -37,6 +37,8 @@ pub struct Quirks {
     pub markers_are_slow: bool,
     /// How many of our barriers an app's queue should hold at once.
     pub max_barriers: Option<usize>,
+    /// A buffer with `CL_MEM_ALLOC_HOST_PTR` lies in the device's own memory all the same.
+    pub ignores_alloc_host_ptr: bool,
     /// Its rectangle commands move the right bytes.
     pub rectangles_work: bool,
     /// `clEnqueueCopyBufferRect` works on sub-buffers too.
@@ -65,6 +67,7 @@ impl Quirks {
         barriers_tested: false,
         markers_are_slow: false,
         max_barriers: None,
+        ignores_alloc_host_ptr: false,
         rectangles_work: true,
         sub_buffer_rectangles_work: true,
         packs_1d_arrays: true,
@@ -114,6 +117,7 @@ static TABLE: &[Row] = &[
             // A marker makes the GPU change to its context, for 140 µs if another context ran last.
             markers_are_slow: true,
             max_barriers: Some(16),
+            ignores_alloc_host_ptr: true,
             // It calls every layer but the first invalid.
             packs_1d_arrays: false,
             concurrent_ranges: true,

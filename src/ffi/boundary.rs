@@ -6,13 +6,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use cl3::error_codes::CL_SUCCESS;
 
-use super::cl_int;
 use crate::base::error::{Error, Result};
 use crate::base::process;
 use crate::core::moves::MAX_MOVES;
 use crate::planner::route::Route;
 use crate::untyped::describe_error;
-use crate::untyped::header::clferry_piece;
+use crate::untyped::header::*;
 
 thread_local! {
     static LAST_ERROR: RefCell<CString> = RefCell::default();
@@ -38,17 +37,17 @@ pub fn note_transfer(route: Route, link_bytes: usize) {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn clferry_last_error() -> *const c_char {
+pub extern "C" fn clferry_last_error() -> *const c_char {
     LAST_ERROR.try_with(|last| last.borrow().as_ptr()).unwrap_or(c"".as_ptr())
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn clferry_last_route() -> *const c_char {
+pub extern "C" fn clferry_last_route() -> *const c_char {
     LAST_ROUTE.get().as_ptr()
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn clferry_last_link_bytes() -> usize {
+pub extern "C" fn clferry_last_link_bytes() -> usize {
     LAST_LINK_BYTES.get()
 }
 

@@ -2,10 +2,9 @@
 
 use super::boundary::{array, guard, reference};
 use super::engine::clferry_engine;
-use super::{cl_int, cl_uint};
 use crate::base::direction::Direction;
 use crate::base::error::Result;
-use crate::untyped::header::clferry_place;
+use crate::untyped::header::*;
 use crate::untyped::{Collective, Lengths, arithmetic};
 
 unsafe fn run(
@@ -26,7 +25,7 @@ unsafe fn run(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_broadcast(
+pub unsafe extern "C" fn clferry_broadcast(
     engine: *mut clferry_engine,
     src: *const clferry_place,
     dsts: *const clferry_place,
@@ -39,7 +38,7 @@ unsafe extern "C" fn clferry_broadcast(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_scatter(
+pub unsafe extern "C" fn clferry_scatter(
     engine: *mut clferry_engine,
     src: *const clferry_place,
     dsts: *const clferry_place,
@@ -58,7 +57,7 @@ unsafe extern "C" fn clferry_scatter(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_gather(
+pub unsafe extern "C" fn clferry_gather(
     engine: *mut clferry_engine,
     srcs: *const clferry_place,
     dst: *const clferry_place,
@@ -77,7 +76,7 @@ unsafe extern "C" fn clferry_gather(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_all_gather(
+pub unsafe extern "C" fn clferry_all_gather(
     engine: *mut clferry_engine,
     srcs: *const clferry_place,
     dsts: *const clferry_place,
@@ -96,7 +95,7 @@ unsafe extern "C" fn clferry_all_gather(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_all_to_all(
+pub unsafe extern "C" fn clferry_all_to_all(
     engine: *mut clferry_engine,
     srcs: *const clferry_place,
     dsts: *const clferry_place,
@@ -109,7 +108,7 @@ unsafe extern "C" fn clferry_all_to_all(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_reduce(
+pub unsafe extern "C" fn clferry_reduce(
     engine: *mut clferry_engine,
     srcs: *const clferry_place,
     dst: *const clferry_place,
@@ -125,7 +124,7 @@ unsafe extern "C" fn clferry_reduce(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_all_reduce(
+pub unsafe extern "C" fn clferry_all_reduce(
     engine: *mut clferry_engine,
     srcs: *const clferry_place,
     dsts: *const clferry_place,
@@ -141,7 +140,7 @@ unsafe extern "C" fn clferry_all_reduce(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_reduce_scatter(
+pub unsafe extern "C" fn clferry_reduce_scatter(
     engine: *mut clferry_engine,
     srcs: *const clferry_place,
     dsts: *const clferry_place,

@@ -4,13 +4,13 @@ use cl3::error_codes::CL_INVALID_EVENT_WAIT_LIST;
 
 use super::boundary::{array, guard, note_transfer};
 use super::engine::clferry_engine;
-use super::{cl_command_queue, cl_event, cl_int, cl_mem, cl_uint};
 use crate::base::error::Error;
 use crate::interop::RawEnd;
 use crate::untyped::BlockingCall;
+use crate::untyped::header::*;
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_copy(
+pub unsafe extern "C" fn clferry_copy(
     engine: *mut clferry_engine,
     src_queue: cl_command_queue,
     src: cl_mem,
@@ -30,7 +30,7 @@ unsafe extern "C" fn clferry_copy(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_enqueue_copy(
+pub unsafe extern "C" fn clferry_enqueue_copy(
     engine: *mut clferry_engine,
     src_queue: cl_command_queue,
     src: cl_mem,

@@ -4,11 +4,11 @@ use std::ffi::c_void;
 
 use super::boundary::guard;
 use super::engine::clferry_engine;
-use super::{cl_command_queue, cl_int, cl_mem, cl_ulong};
 use crate::base::error::{About, DESTINATION, Result, SOURCE};
 use crate::core::moves::Move;
 use crate::interop::{Queue, RawEnd};
 use crate::memory::region::Region;
+use crate::untyped::header::*;
 use crate::untyped::places::adopt_cuda;
 
 fn copy(ferry: &clferry_engine, queues: &[Queue], src: &Region, dst: &Region) -> Result<()> {
@@ -16,7 +16,7 @@ fn copy(ferry: &clferry_engine, queues: &[Queue], src: &Region, dst: &Region) ->
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_copy_cuda(
+pub unsafe extern "C" fn clferry_copy_cuda(
     engine: *mut clferry_engine,
     src_stream: *mut c_void,
     src: cl_ulong,
@@ -33,7 +33,7 @@ unsafe extern "C" fn clferry_copy_cuda(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_copy_from_cuda(
+pub unsafe extern "C" fn clferry_copy_from_cuda(
     engine: *mut clferry_engine,
     src_stream: *mut c_void,
     src: cl_ulong,
@@ -55,7 +55,7 @@ unsafe extern "C" fn clferry_copy_from_cuda(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_copy_to_cuda(
+pub unsafe extern "C" fn clferry_copy_to_cuda(
     engine: *mut clferry_engine,
     src_queue: cl_command_queue,
     src: cl_mem,

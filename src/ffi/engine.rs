@@ -20,24 +20,8 @@ use crate::planner::compression::Compression;
 use crate::planner::route::Route;
 use crate::schedule::Report;
 use crate::schedule::transfer::Transfer;
+use crate::untyped::header::*;
 use crate::untyped::{self, BlockingCall, log_to_stderr, print};
-
-const CLFERRY_PINNED_BUDGET: cl_ulong = 1;
-const CLFERRY_TIMEOUT_MS: cl_ulong = 2;
-const CLFERRY_ROUTE: cl_ulong = 3;
-const CLFERRY_COPY_THREADS: cl_ulong = 4;
-const CLFERRY_PEER_ROUTES: cl_ulong = 5;
-const CLFERRY_COMPRESS: cl_ulong = 6;
-
-const CLFERRY_ROUTE_STAGED: cl_ulong = 1;
-const CLFERRY_ROUTE_LOCAL: cl_ulong = 2;
-const CLFERRY_ROUTE_MAPPED: cl_ulong = 3;
-const CLFERRY_ROUTE_CUDA_PEER: cl_ulong = 4;
-const CLFERRY_ROUTE_AMD_PEER: cl_ulong = 5;
-
-const CLFERRY_COMPRESS_OFF: cl_ulong = 0;
-const CLFERRY_COMPRESS_AUTO: cl_ulong = 1;
-const CLFERRY_COMPRESS_ALWAYS: cl_ulong = 2;
 
 pub struct clferry_engine {
     pub untyped: untyped::Engine,
@@ -125,12 +109,12 @@ fn set(builder: EngineBuilder, key: cl_ulong, value: cl_ulong) -> Result<EngineB
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_create(engine: *mut *mut clferry_engine) -> cl_int {
+pub unsafe extern "C" fn clferry_create(engine: *mut *mut clferry_engine) -> cl_int {
     unsafe { clferry_create_with(engine, null()) }
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_create_with(
+pub unsafe extern "C" fn clferry_create_with(
     engine: *mut *mut clferry_engine,
     options: *const cl_ulong,
 ) -> cl_int {
@@ -153,7 +137,7 @@ unsafe extern "C" fn clferry_create_with(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_destroy(engine: *mut clferry_engine) {
+pub unsafe extern "C" fn clferry_destroy(engine: *mut clferry_engine) {
     // A forked child has none of the engine's threads, and must leave its parent's work alone.
     if !engine.is_null() && !process::is_forked() {
         guard(|| {
@@ -164,7 +148,7 @@ unsafe extern "C" fn clferry_destroy(engine: *mut clferry_engine) {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_finish(engine: *mut clferry_engine) -> cl_int {
+pub unsafe extern "C" fn clferry_finish(engine: *mut clferry_engine) -> cl_int {
     guard(|| {
         let engine = unsafe { clferry_engine::at(engine) }?;
         engine.finish();
@@ -173,7 +157,7 @@ unsafe extern "C" fn clferry_finish(engine: *mut clferry_engine) -> cl_int {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_forget_context(
+pub unsafe extern "C" fn clferry_forget_context(
     engine: *mut clferry_engine,
     context: cl_context,
 ) -> cl_int {
@@ -189,7 +173,7 @@ unsafe extern "C" fn clferry_forget_context(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_calibrate(
+pub unsafe extern "C" fn clferry_calibrate(
     engine: *mut clferry_engine,
     src_queue: cl_command_queue,
     dst_queue: cl_command_queue,
@@ -205,7 +189,7 @@ unsafe extern "C" fn clferry_calibrate(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_alloc(
+pub unsafe extern "C" fn clferry_alloc(
     engine: *mut clferry_engine,
     queue: cl_command_queue,
     size: usize,

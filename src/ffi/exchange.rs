@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use super::boundary::{self, array, guard, piece_list, reference, result, store, triple};
 use super::engine::clferry_engine;
-use super::{cl_bool, cl_int, cl_uint};
 use crate::base::error::{Error, Result};
 use crate::base::process;
 use crate::core::exchange::Exchange;
@@ -33,7 +32,7 @@ fn guard_outcome(body: impl FnOnce() -> Result<Option<Report>>) -> cl_int {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_exchange_create(
+pub unsafe extern "C" fn clferry_exchange_create(
     engine: *mut clferry_engine,
     exchange: *mut *mut clferry_exchange,
 ) -> cl_int {
@@ -45,7 +44,7 @@ unsafe extern "C" fn clferry_exchange_create(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_exchange_add(
+pub unsafe extern "C" fn clferry_exchange_add(
     exchange: *mut clferry_exchange,
     pieces: *const clferry_piece,
     count: usize,
@@ -54,7 +53,7 @@ unsafe extern "C" fn clferry_exchange_add(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_exchange_add_rect(
+pub unsafe extern "C" fn clferry_exchange_add_rect(
     exchange: *mut clferry_exchange,
     src: *const clferry_rect,
     dst: *const clferry_rect,
@@ -70,7 +69,7 @@ unsafe extern "C" fn clferry_exchange_add_rect(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_exchange_add_image(
+pub unsafe extern "C" fn clferry_exchange_add_image(
     exchange: *mut clferry_exchange,
     src: *const clferry_rect,
     dst: *const clferry_rect,
@@ -86,7 +85,7 @@ unsafe extern "C" fn clferry_exchange_add_image(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_exchange_add_halos(
+pub unsafe extern "C" fn clferry_exchange_add_halos(
     exchange: *mut clferry_exchange,
     grid: *const clferry_grid,
     cell_size: usize,
@@ -99,7 +98,7 @@ unsafe extern "C" fn clferry_exchange_add_halos(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_grid_block(
+pub unsafe extern "C" fn clferry_grid_block(
     grid: *const clferry_grid,
     block: usize,
     origin: *mut usize,
@@ -114,22 +113,22 @@ unsafe extern "C" fn clferry_grid_block(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_exchange_start(exchange: *mut clferry_exchange) -> cl_int {
+pub unsafe extern "C" fn clferry_exchange_start(exchange: *mut clferry_exchange) -> cl_int {
     guard(|| unsafe { exchange_at(exchange) }?.runs.start())
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_exchange_wait(exchange: *mut clferry_exchange) -> cl_int {
+pub unsafe extern "C" fn clferry_exchange_wait(exchange: *mut clferry_exchange) -> cl_int {
     guard_outcome(|| unsafe { exchange_at(exchange) }?.runs.wait().map(Some))
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_exchange_run(exchange: *mut clferry_exchange) -> cl_int {
+pub unsafe extern "C" fn clferry_exchange_run(exchange: *mut clferry_exchange) -> cl_int {
     guard_outcome(|| unsafe { exchange_at(exchange) }?.runs.run().map(Some))
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_exchange_test(
+pub unsafe extern "C" fn clferry_exchange_test(
     exchange: *mut clferry_exchange,
     ended: *mut cl_bool,
 ) -> cl_int {
@@ -137,7 +136,7 @@ unsafe extern "C" fn clferry_exchange_test(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_exchange_wait_for(
+pub unsafe extern "C" fn clferry_exchange_wait_for(
     exchange: *mut clferry_exchange,
     milliseconds: cl_uint,
     ended: *mut cl_bool,
@@ -164,12 +163,12 @@ unsafe fn wait_with(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_exchange_cancel(exchange: *mut clferry_exchange) -> cl_int {
+pub unsafe extern "C" fn clferry_exchange_cancel(exchange: *mut clferry_exchange) -> cl_int {
     guard(|| unsafe { exchange_at(exchange) }.map(|exchange| exchange.runs.cancel()))
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_exchange_report(
+pub unsafe extern "C" fn clferry_exchange_report(
     exchange: *mut clferry_exchange,
     route: *mut *const c_char,
     bytes: *mut usize,
@@ -185,6 +184,6 @@ unsafe extern "C" fn clferry_exchange_report(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_exchange_destroy(exchange: *mut clferry_exchange) {
+pub unsafe extern "C" fn clferry_exchange_destroy(exchange: *mut clferry_exchange) {
     unsafe { boundary::destroy(exchange) }
 }

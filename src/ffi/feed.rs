@@ -6,15 +6,16 @@ use std::sync::Mutex;
 use cl3::error_codes::ClError;
 
 use super::boundary::{self, guard, reference, result, store};
-use super::{cl_command_queue, cl_int, cl_mem};
 use crate::api::buffer::Buffer;
 use crate::base::process;
 use crate::base::sync::lock;
 use crate::ffi::engine::clferry_engine;
 use crate::interop::Queue;
 use crate::ops::feed::Feed;
+use crate::untyped::header::*;
 
-type clferry_fill = Option<unsafe extern "C" fn(*mut c_void, *mut c_void, *mut usize) -> cl_int>;
+pub type clferry_fill =
+    Option<unsafe extern "C" fn(*mut c_void, *mut c_void, *mut usize) -> cl_int>;
 
 pub struct clferry_feed(Mutex<State>);
 
@@ -26,7 +27,7 @@ struct State {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_feed_create(
+pub unsafe extern "C" fn clferry_feed_create(
     engine: *mut clferry_engine,
     queue: cl_command_queue,
     size: usize,
@@ -56,7 +57,7 @@ unsafe extern "C" fn clferry_feed_create(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_feed_next(
+pub unsafe extern "C" fn clferry_feed_next(
     feed: *mut clferry_feed,
     mem: *mut cl_mem,
     size: *mut usize,
@@ -78,7 +79,7 @@ unsafe extern "C" fn clferry_feed_next(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_feed_destroy(feed: *mut clferry_feed) {
+pub unsafe extern "C" fn clferry_feed_destroy(feed: *mut clferry_feed) {
     unsafe { boundary::destroy(feed) }
 }
 

@@ -41,7 +41,7 @@ unsafe fn copy_host(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_write(
+pub unsafe extern "C" fn clferry_write(
     engine: *mut clferry_engine,
     src: *const c_void,
     dst_queue: cl_command_queue,
@@ -56,7 +56,7 @@ unsafe extern "C" fn clferry_write(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_read(
+pub unsafe extern "C" fn clferry_read(
     engine: *mut clferry_engine,
     src_queue: cl_command_queue,
     src: cl_mem,
@@ -69,7 +69,7 @@ unsafe extern "C" fn clferry_read(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_alloc_host(
+pub unsafe extern "C" fn clferry_alloc_host(
     engine: *mut clferry_engine,
     queue: cl_command_queue,
     size: usize,
@@ -83,6 +83,9 @@ unsafe extern "C" fn clferry_alloc_host(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_free_host(engine: *mut clferry_engine, host: *mut c_void) -> cl_int {
+pub unsafe extern "C" fn clferry_free_host(
+    engine: *mut clferry_engine,
+    host: *mut c_void,
+) -> cl_int {
     guard(|| unsafe { clferry_engine::at(engine) }?.untyped.free_host(host.addr()))
 }

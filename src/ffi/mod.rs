@@ -13,17 +13,15 @@ mod feed;
 mod host;
 #[cfg(target_os = "linux")]
 mod mpi;
+mod prototypes;
 mod replica;
 mod shapes;
 mod version;
 
-use std::ffi::c_void;
+// `prototypes` needs these names.
+use std::ffi::{c_char, c_void};
 
-type cl_int = i32;
-type cl_uint = u32;
-type cl_bool = cl_uint;
-type cl_ulong = u64;
-type cl_context = *mut c_void;
-type cl_command_queue = *mut c_void;
-type cl_mem = *mut c_void;
-type cl_event = *mut c_void;
+use self::boundary::{clferry_last_error, clferry_last_link_bytes, clferry_last_route};
+use self::{collectives::*, copy::*, cuda::*, engine::*, exchange::*, feed::*, host::*};
+use self::{replica::*, shapes::*, version::*};
+use crate::untyped::header::*;

@@ -3,7 +3,6 @@
 use std::sync::{Mutex, MutexGuard};
 
 use super::boundary::{self, guard, reference, result};
-use super::{cl_command_queue, cl_int, cl_mem, cl_uint};
 use crate::api::engine::Engine;
 use crate::base::error::{Error, Result};
 use crate::base::process;
@@ -12,10 +11,7 @@ use crate::base::units::add;
 use crate::ffi::engine::clferry_engine;
 use crate::interop::Queue;
 use crate::ops::replica::Replica;
-
-const CLFERRY_ACCESS_READ: cl_uint = 1;
-const CLFERRY_ACCESS_MODIFY: cl_uint = 2;
-const CLFERRY_ACCESS_OVERWRITE: cl_uint = 3;
+use crate::untyped::header::*;
 
 pub struct clferry_replica(Mutex<State>);
 
@@ -39,7 +35,7 @@ impl State {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_replica_create(
+pub unsafe extern "C" fn clferry_replica_create(
     engine: *mut clferry_engine,
     size: usize,
     replica: *mut *mut clferry_replica,
@@ -54,7 +50,7 @@ unsafe extern "C" fn clferry_replica_create(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_replica_use(
+pub unsafe extern "C" fn clferry_replica_use(
     replica: *mut clferry_replica,
     queue: cl_command_queue,
     offset: usize,
@@ -89,7 +85,7 @@ unsafe extern "C" fn clferry_replica_use(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_replica_evict(
+pub unsafe extern "C" fn clferry_replica_evict(
     replica: *mut clferry_replica,
     queue: cl_command_queue,
 ) -> cl_int {
@@ -102,7 +98,7 @@ unsafe extern "C" fn clferry_replica_evict(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_replica_destroy(replica: *mut clferry_replica) {
+pub unsafe extern "C" fn clferry_replica_destroy(replica: *mut clferry_replica) {
     unsafe { boundary::destroy(replica) }
 }
 

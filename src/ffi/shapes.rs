@@ -1,16 +1,15 @@
 //! Rectangles, images and batches, whose ends are an app's buffers or host memory.
 
 use super::boundary::{guard, piece_list, reference, triple};
-use super::{cl_command_queue, cl_int, cl_mem};
 use crate::api::image::{self, ImageEnd};
 use crate::base::error::{About, DESTINATION, Error, SOURCE};
 use crate::core::moves::{Moves, Operation};
 use crate::ffi::engine::clferry_engine;
 use crate::untyped::BlockingCall;
-use crate::untyped::header::{clferry_piece, clferry_rect};
+use crate::untyped::header::*;
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_copy_rect(
+pub unsafe extern "C" fn clferry_copy_rect(
     engine: *mut clferry_engine,
     src: *const clferry_rect,
     dst: *const clferry_rect,
@@ -28,7 +27,7 @@ unsafe extern "C" fn clferry_copy_rect(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_copy_batch(
+pub unsafe extern "C" fn clferry_copy_batch(
     engine: *mut clferry_engine,
     pieces: *const clferry_piece,
     count: usize,
@@ -51,7 +50,7 @@ unsafe extern "C" fn clferry_copy_batch(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_copy_image(
+pub unsafe extern "C" fn clferry_copy_image(
     engine: *mut clferry_engine,
     src_queue: cl_command_queue,
     src: cl_mem,
@@ -77,7 +76,7 @@ unsafe extern "C" fn clferry_copy_image(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_copy_image_rect(
+pub unsafe extern "C" fn clferry_copy_image_rect(
     engine: *mut clferry_engine,
     src: *const clferry_rect,
     dst: *const clferry_rect,

@@ -5,11 +5,11 @@ use std::ffi::c_char;
 use crate::base::FEATURES;
 
 #[unsafe(no_mangle)]
-extern "C" fn clferry_version() -> *const c_char {
+pub extern "C" fn clferry_version() -> *const c_char {
     concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn clferry_features() -> *const c_char {
+pub extern "C" fn clferry_features() -> *const c_char {
     FEATURES.as_ptr()
 }

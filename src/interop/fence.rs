@@ -14,14 +14,15 @@ use crate::base::sync::lock;
 use crate::base::units::MIB;
 use crate::core::Core;
 use crate::core::plan::Plan;
+use crate::driver::info::DeviceInfo;
 use crate::driver::mark::Mark;
 use crate::driver::opencl::{Event, UserEvent};
 use crate::interop::Queue;
 use crate::interop::backlog::Permit;
 use crate::memory::access::Access;
 use crate::memory::registry;
-use crate::schedule::Launch;
 use crate::schedule::transfer::Transfer;
+use crate::schedule::{Epilogue, Launch};
 
 /// Holding a queue with a barrier and opening it again takes about 0.6 ms. So the caller waits for a copy
 /// of up to this length: briefly for its queues to turn out idle, and then a little longer for its end.
@@ -29,16 +30,56 @@ const SHORT_COPY: usize = MIB;
 const MARKER_WAIT: Duration = Duration::from_micros(100);
 const COPY_WAIT: Duration = Duration::from_micros(500);
 
-/// What is kept until the job has ended. Fields drop in order, so the barriers open first.
-struct Barriers {
+/// The right to hold some of an app's queues, and the barriers that do so. The job keeps it until its end.
+/// Fields drop in order, so the barriers open first.
+pub struct Fence {
     user_events: Mutex<Vec<UserEvent>>,
+    /// It runs before the barriers open.
+    on_end: Mutex<Option<Epilogue>>,
     permit: Permit,
     queues: Vec<Queue>,
     _exit_permit: BarrierPermit,
 }
 
-impl Barriers {
-    /// Returns the event of the barrier in the last queue.
+impl Fence {
+    fn new(permit: Permit, queues: Vec<Queue>, _exit_permit: BarrierPermit) -> Arc<Self> {
+        let (user_events, on_end) = Default::default();
+        Arc::new(Self { user_events, on_end, permit, queues, _exit_permit })
+    }
+
+    /// For a caller that must not block, and that puts the barrier into the queue itself.
+    pub fn without_waiting(queue: usize, info: &DeviceInfo) -> Option<Arc<Self>> {
+        let exit_permit = BarrierPermit::try_new().filter(|_| info.quirks.barriers_tested)?;
+        Some(Self::new(Permit::try_for(queue, info)?, Vec::new(), exit_permit))
+    }
+
+    pub fn on_end(&self, on_end: impl FnOnce(Result<Duration, &Error>) + Send + 'static) {
+        *lock(&self.on_end) = Some(Box::new(on_end));
+    }
+
+    pub fn end(&self, outcome: Result<Duration, &Error>) {
+        let on_end = lock(&self.on_end).take();
+        on_end.into_iter().for_each(|on_end| on_end(outcome));
+    }
+
+    /// Submits the plan behind some events. The job ends the fence.
+    pub fn submit(
+        self: &Arc<Self>,
+        core: &Core,
+        plan: Plan,
+        awaited: impl IntoIterator<Item = Event>,
+    ) -> Result<Transfer> {
+        let fence = self.clone();
+        let launch = Launch {
+            marks: awaited.into_iter().map(Mark::Event).collect(),
+            epilogue: Some(Box::new(move |outcome| fence.end(outcome))),
+            holds_app_queues: true,
+            ..Launch::default()
+        };
+        core.submit(plan, launch)
+    }
+
+    /// Puts a barrier into each queue, and returns the event of the last.
     fn close(&self) -> Result<Event> {
         let mut last = None;
         for queue in &self.queues {
@@ -69,31 +110,18 @@ pub fn enqueue(
     let permit = Permit::wait_for(&queues);
     let markers = queues.iter().map(|queue| queue.queue.marker()).collect::<Result<Vec<_>>>()?;
     let last_marker = markers.last().expect("there is a queue").retained()?;
-    let barriers = Arc::new(Barriers {
-        user_events: Mutex::default(),
-        permit,
-        queues,
-        _exit_permit: exit_permit,
-    });
-    let (is_short, held) = (plan.spec.bytes <= SHORT_COPY, barriers.clone());
-    let epilogue = move |outcome: Result<(), &Error>| {
-        outcome.unwrap_or_else(on_failure);
-        drop(held);
-    };
-    let launch = Launch {
-        marks: awaited.into_iter().chain(markers).map(Mark::Event).collect(),
-        epilogue: Some(Box::new(epilogue)),
-        holds_app_queues: true,
-        ..Launch::default()
-    };
-    let transfer = core.submit(plan, launch)?;
-    if is_short && barriers.permit.is_first() && transfer.ends_soon(MARKER_WAIT, COPY_WAIT) {
+    let (fence, is_short) =
+        (Fence::new(permit, queues, exit_permit), plan.spec.bytes <= SHORT_COPY);
+    fence.on_end(|outcome| _ = outcome.map_err(on_failure));
+    let transfer = fence.submit(core, plan, awaited.into_iter().chain(markers))?;
+    if is_short && fence.permit.is_first() && transfer.ends_soon(MARKER_WAIT, COPY_WAIT) {
         return Ok((transfer, last_marker));
     }
-    match barriers.close() {
+    match fence.close() {
         Ok(event) => Ok((transfer, event)),
         Err(error) => {
-            // Without barriers, the app's later work would meet the running copy.
+            // Without barriers, the app's later work would meet the running copy. The caller hears why.
+            fence.on_end(|_| ());
             transfer.cancel();
             let _ = transfer.wait();
             Err(error)

@@ -6,7 +6,7 @@ mod backlog;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod exported;
-mod fence;
+pub mod fence;
 #[cfg(feature = "opencl3")]
 mod opencl3;
 mod queue;

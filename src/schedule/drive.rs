@@ -51,10 +51,11 @@ impl LastSteps {
         Self(body.epilogue.take(), std::mem::take(&mut body.marks), body.claim.take())
     }
 
-    fn run(self, outcome: &Result<()>) {
+    fn run(self, outcome: &Result<()>, began: Option<Instant>) {
         let Self(epilogue, marks, claim) = self;
         if let Some(epilogue) = epilogue {
-            catch_panic(|| epilogue(outcome.as_ref().copied()));
+            let time = began.map(|began| began.elapsed()).unwrap_or_default();
+            catch_panic(|| epilogue(outcome.as_ref().map(|()| time)));
         }
         drop((marks, claim));
     }
@@ -155,7 +156,7 @@ impl Scheduler {
         catch_panic(|| drop(work));
         job.task.release_queues();
         self.retire(job, &outcome, None);
-        last_steps.run(&outcome);
+        last_steps.run(&outcome, began);
         job.publish(outcome, began);
     }
 
@@ -233,7 +234,7 @@ impl Scheduler {
             let last_steps = LastSteps::take(&mut body);
             drop(body);
             catch_panic(|| drop(work));
-            last_steps.run(&Err(Error::Cancelled));
+            last_steps.run(&Err(Error::Cancelled), None);
             job.publish(Err(Error::Cancelled), None);
             self.drive(job);
         }

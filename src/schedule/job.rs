@@ -95,8 +95,8 @@ pub enum Caller {
 }
 
 /// Runs when a job has ended in any way, even if it never began or has timed out, and before any
-/// waiter hears of that.
-pub type Epilogue = Box<dyn FnOnce(Result<(), &Error>) + Send>;
+/// waiter hears of that. After a success it gets the time since the work began.
+pub type Epilogue = Box<dyn FnOnce(Result<Duration, &Error>) + Send>;
 
 /// What belongs to one run of some work.
 #[derive(Default)]

@@ -28,7 +28,7 @@ use std::time::Duration;
 
 pub use self::claim::Claim;
 use self::drive::Stuck;
-pub use self::job::{Caller, Job, JobClass, JobSpec, Launch, Report};
+pub use self::job::{Caller, Epilogue, Job, JobClass, JobSpec, Launch, Report};
 pub use self::run_queue::Counters;
 use self::run_queue::RunQueue;
 use crate::base::error::{Error, Result};

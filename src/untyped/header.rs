@@ -1,26 +1,62 @@
+//! The types and constants of the C API.
+//!
+//! scripts/declarations.py writes this from the C headers.
 #![allow(non_camel_case_types)]
+
 use std::ffi::c_void;
-pub const CLFERRY_INT32: u32 = 1;
-pub const CLFERRY_UINT32: u32 = 2;
-pub const CLFERRY_INT64: u32 = 3;
-pub const CLFERRY_UINT64: u32 = 4;
-pub const CLFERRY_FLOAT: u32 = 5;
-pub const CLFERRY_DOUBLE: u32 = 6;
-pub const CLFERRY_SUM: u32 = 11;
-pub const CLFERRY_PRODUCT: u32 = 12;
-pub const CLFERRY_MIN: u32 = 13;
-pub const CLFERRY_MAX: u32 = 14;
+
+pub type cl_int = i32;
+pub type cl_uint = u32;
+pub type cl_bool = u32;
+pub type cl_ulong = u64;
+pub type cl_context = *mut c_void;
+pub type cl_command_queue = *mut c_void;
+pub type cl_mem = *mut c_void;
+pub type cl_event = *mut c_void;
+
+pub const CLFERRY_VERSION_MAJOR: cl_uint = 0;
+pub const CLFERRY_VERSION_MINOR: cl_uint = 2;
+pub const CLFERRY_VERSION_PATCH: cl_uint = 0;
+pub const CLFERRY_PINNED_BUDGET: cl_ulong = 1;
+pub const CLFERRY_TIMEOUT_MS: cl_ulong = 2;
+pub const CLFERRY_ROUTE: cl_ulong = 3;
+pub const CLFERRY_COPY_THREADS: cl_ulong = 4;
+pub const CLFERRY_PEER_ROUTES: cl_ulong = 5;
+pub const CLFERRY_COMPRESS: cl_ulong = 6;
+pub const CLFERRY_ROUTE_STAGED: cl_ulong = 1;
+pub const CLFERRY_ROUTE_LOCAL: cl_ulong = 2;
+pub const CLFERRY_ROUTE_MAPPED: cl_ulong = 3;
+pub const CLFERRY_ROUTE_CUDA_PEER: cl_ulong = 4;
+pub const CLFERRY_ROUTE_AMD_PEER: cl_ulong = 5;
+pub const CLFERRY_COMPRESS_OFF: cl_ulong = 0;
+pub const CLFERRY_COMPRESS_AUTO: cl_ulong = 1;
+pub const CLFERRY_COMPRESS_ALWAYS: cl_ulong = 2;
 pub const CLFERRY_SVM: usize = 1;
 pub const CLFERRY_CUDA: usize = 2;
-pub const CLFERRY_CANCELLED: i32 = -9000;
+pub const CLFERRY_INT32: cl_uint = 1;
+pub const CLFERRY_UINT32: cl_uint = 2;
+pub const CLFERRY_INT64: cl_uint = 3;
+pub const CLFERRY_UINT64: cl_uint = 4;
+pub const CLFERRY_FLOAT: cl_uint = 5;
+pub const CLFERRY_DOUBLE: cl_uint = 6;
+pub const CLFERRY_SUM: cl_uint = 11;
+pub const CLFERRY_PRODUCT: cl_uint = 12;
+pub const CLFERRY_MIN: cl_uint = 13;
+pub const CLFERRY_MAX: cl_uint = 14;
+pub const CLFERRY_CANCELLED: cl_int = -9000;
+pub const CLFERRY_ACCESS_READ: cl_uint = 1;
+pub const CLFERRY_ACCESS_MODIFY: cl_uint = 2;
+pub const CLFERRY_ACCESS_OVERWRITE: cl_uint = 3;
+
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct clferry_place {
-    pub queue: *mut c_void,
-    pub mem: *mut c_void,
+    pub queue: cl_command_queue,
+    pub mem: cl_mem,
     pub host: *mut c_void,
     pub offset: usize,
 }
+
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct clferry_rect {
@@ -29,6 +65,7 @@ pub struct clferry_rect {
     pub row_pitch: usize,
     pub slice_pitch: usize,
 }
+
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct clferry_piece {
@@ -36,15 +73,17 @@ pub struct clferry_piece {
     pub dst: clferry_place,
     pub size: usize,
 }
+
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct clferry_grid {
     pub size: [usize; 3],
     pub blocks: [usize; 3],
     pub halo: [usize; 3],
-    pub periodic: [u32; 3],
-    pub corners: u32,
+    pub periodic: [cl_bool; 3],
+    pub corners: cl_bool,
 }
+
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct clferry_status {

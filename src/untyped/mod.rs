@@ -1,5 +1,5 @@
-//! Rust calls on an app's raw handles and pointers, counted in bytes. The C API and the Python module are
-//! both thin faces of these. They are not part of the Rust API, and change with any release.
+//! Rust calls on an app's raw handles and pointers, counted in bytes. The C API, the Python module and
+//! the loader layer are thin faces of these. They are not part of the Rust API, and change with any release.
 //!
 //! The safety rules of every call are those of the C call of the same name in `include/`. Each unsafe
 //! block rests on them.
@@ -12,6 +12,7 @@ mod engine;
 mod errors;
 mod exchange;
 pub mod header;
+pub mod layer;
 pub(crate) mod places;
 
 pub use self::collectives::{Collective, Lengths, arithmetic};

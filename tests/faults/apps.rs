@@ -72,7 +72,7 @@ layered_test!(
                 let (at_source, arrived) = (a.read(&x, 8), b.read(&y, 8) == [1; 8]);
                 assert_eq!(at_source, [1; 8]);
                 if count("fired") == fired {
-                    assert!(nth > 8 && code == 0 && arrived);
+                    assert!(nth > 8 && code == 0 && arrived, "{len} {nth} {code}");
                     break;
                 }
                 // A short copy that cannot tell whether the queues are idle goes behind barriers.

@@ -133,30 +133,6 @@ layered_test!(
 );
 
 layered_test!(
-    "set gpus 2",
-    fn a_batch_mostly_between_contexts_of_one_gpu_changes_context_once_whatever_comes_first() {
-        let (engine, a, other) = setup();
-        let (data, twin) = (noise(4, 4 * MIB), engine.open("0").unwrap());
-        let (x, early) = (a.upload(&data).unwrap(), other.alloc::<u8>(1).unwrap());
-        let (y, late) = (twin.alloc::<u8>(data.len()).unwrap(), other.alloc::<u8>(1).unwrap());
-        for stray in [early, late] {
-            let mut batch = engine.batch();
-            batch.copy(&x, 0..1, &stray, 0).unwrap();
-            for at in (0..data.len()).step_by(2 * KIB) {
-                batch.copy(&x, at..at + KIB, &y, at).unwrap();
-            }
-            let before = count("clEnqueueNDRangeKernel");
-            batch.prepare().unwrap().run().unwrap();
-            // One gathers, one wakes the other context, and one scatters.
-            assert_eq!(count("clEnqueueNDRangeKernel") - before, 3);
-            assert_holds(&stray, &data[..1]);
-        }
-        let kept = |(at, &byte): (usize, &u8)| if at % (2 * KIB) < KIB { byte } else { 0 };
-        assert_holds(&y, &data.iter().enumerate().map(kept).collect::<Vec<_>>());
-    }
-);
-
-layered_test!(
     "set gpus 2; set platform NVIDIA CUDA; set fussy",
     fn rectangles_that_a_driver_refuses_go_another_way() {
         use clferry::Grid;

@@ -216,7 +216,8 @@ layered_test!(
             let (batch, intact) = (batch.prepare().unwrap(), || assert_holds(&x, &data));
             let launched = count("clEnqueueNDRangeKernel");
             batch.run().unwrap();
-            assert_eq!(count("clEnqueueNDRangeKernel") - launched, 3);
+            // Each of the two chunks is gathered and scattered.
+            assert_eq!(count("clEnqueueNDRangeKernel") - launched, 4);
             fail_each_call(&engine, &[&y], &expected, intact, || batch.run().map(drop));
         });
     }

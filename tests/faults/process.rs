@@ -112,9 +112,9 @@ fn a_program_survives_unloading_the_library_with_an_engine_running() {
 
 layered_test!(
     "",
-    fn twelve_contexts_are_all_kept_for_as_long_as_the_app_uses_them() {
+    fn the_eight_contexts_that_were_used_last_are_kept() {
         let ferry = Ferry::new(&[]);
-        let contexts: Vec<_> = (0..12).map(|_| AppContext::new(&raw_devices()[..1], 0)).collect();
+        let contexts: Vec<_> = (0..8).map(|_| AppContext::new(&raw_devices()[..1], 0)).collect();
         let buffers: Vec<_> = contexts.iter().map(|context| context.buffer(0, &[1, 0])).collect();
         let queues_made_in_a_lap = || {
             let before = count("clCreateCommandQueue");
@@ -124,7 +124,7 @@ layered_test!(
             count("clCreateCommandQueue") - before
         };
         let laps = [(); 4].map(|()| queues_made_in_a_lap());
-        assert_eq!((laps[0], laps[3]), (12, 0), "{laps:?}");
+        assert_eq!(laps, [8, 0, 0, 0]);
 
         drop((buffers, contexts));
         let kept_after_a_new_context = || {
@@ -135,7 +135,7 @@ layered_test!(
             count("contexts")
         };
         let kept = [(); 10].map(|()| kept_after_a_new_context());
-        assert!(kept.contains(&8), "{kept:?}");
+        assert_eq!(kept, [8; 10]);
     }
 );
 

@@ -7,7 +7,6 @@ use bytemuck::{Pod, cast_slice, pod_collect_to_vec};
 use cl_sys::*;
 use clferry::{Engine, Reduction};
 
-use crate::shapes::clferry_copy_batch;
 use crate::support::app::*;
 use crate::support::places::*;
 use crate::support::*;

@@ -54,16 +54,16 @@ fn an_enqueued_copy_returns_at_once_and_stands_between_earlier_and_later_work() 
 }
 
 #[test]
-fn a_copy_that_waits_for_the_app_holds_up_no_copy_in_other_queues() {
+fn a_copy_that_waits_for_the_app_holds_up_no_copy_of_other_bytes_in_other_queues() {
     let (ferry, [a, b]) = (Ferry::new(&[]), app_contexts(0));
     let [on_a, on_b] = raw_devices();
     let (other_a, other_b) = (a.sibling(on_a), b.sibling(on_b));
-    let (x, y, z) = (a.buffer(0, &[0; 8]), b.buffer(0, &[0; 8]), b.buffer(0, &[7; 8]));
+    let (x, y, z) = (a.buffer(0, &[1; 16]), b.buffer(0, &[0; 8]), b.buffer(0, &[7; 8]));
     let gate = a.user_event();
     let _copied = ferry.enqueue((&a, &x, 0), (&b, &y, 0), 8, &[&gate]).unwrap();
-    assert_eq!(ferry.copy((&other_b, &z, 0), (&other_a, &x, 0), 8), 0);
+    assert_eq!(ferry.copy((&other_b, &z, 0), (&other_a, &x, 8), 8), 0);
     gate.set(CL_COMPLETE);
-    assert_eq!(b.read(&y, 8), [7; 8]);
+    assert_eq!([b.read(&y, 8), a.read(&x, 16).split_off(8)], [[1; 8], [7; 8]]);
 }
 
 #[test]

@@ -8,35 +8,6 @@ use crate::support::app::*;
 use crate::support::places::*;
 use crate::support::*;
 
-unsafe extern "C" {
-    pub fn clferry_write(
-        engine: Raw,
-        src: *const u8,
-        queue: Raw,
-        dst: Raw,
-        at: usize,
-        size: usize,
-    ) -> i32;
-    pub fn clferry_read(
-        engine: Raw,
-        queue: Raw,
-        src: Raw,
-        at: usize,
-        dst: *mut u8,
-        size: usize,
-    ) -> i32;
-    pub fn clferry_free_host(engine: Raw, host: *mut u8) -> i32;
-    pub fn clferry_copy_rect(engine: Raw, src: &Rect, dst: &Rect, region: &[usize; 3]) -> i32;
-    pub fn clferry_broadcast(
-        engine: Raw,
-        src: &Place,
-        dsts: *const Place,
-        count: usize,
-        size: usize,
-    ) -> i32;
-    pub fn clferry_copy_batch(engine: Raw, pieces: *const Piece, count: usize) -> i32;
-}
-
 /// The flags of a source and of a destination: open, closed to the host, and closed to all.
 const FLAGS: [(u64, u64); 3] = [
     (0, 0),

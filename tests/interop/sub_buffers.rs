@@ -2,7 +2,6 @@
 
 use cl_sys::*;
 
-use crate::shapes::*;
 use crate::support::app::*;
 use crate::support::places::*;
 use crate::support::*;

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use clferry::mpi::{Communicator, Path, Region};
-use clferry::{Engine, Error, Grid, Route};
+use clferry::{Compression, Engine, Error, Grid, Route};
 use itertools::iproduct;
 use mpi::traits::Communicator as _;
 
@@ -14,7 +14,7 @@ use crate::support::*;
 
 mpi_test!(
     [ALL[0], ALL[1], ALL[2], GPUS[0], GPUS[1]],
-    fn a_step_is_one_message_however_many_pieces_it_has() {
+    fn a_step_is_a_few_chunks_however_many_pieces_it_has() {
         let Rank { comm, engine, device, rank, peer, .. } = &join();
         let (x, y, mut exchange) =
             (device.alloc::<u8>(4 * MIB).unwrap(), device.alloc(500).unwrap(), engine.exchange());
@@ -37,7 +37,9 @@ mpi_test!(
                 exchange.start().and_then(|()| exchange.wait())
             }
             .unwrap();
-            assert!(step == 0 || SENT[0].load(Relaxed) == before + 1);
+            // Over the network, each chunk is a frame and its bytes.
+            let most = if host_path() == Path::Network { 2 * 8 } else { 0 };
+            assert!(step == 0 || SENT[0].load(Relaxed) - before <= most);
             let route =
                 if host_path() == Path::Network { Route::Network } else { Route::SharedRing };
             assert_eq!((report.route, report.bytes), (route, 2 * (3 * MIB + 500) + 1));
@@ -127,7 +129,11 @@ mpi_test!(
             }
             .unwrap();
             for _ in 0..2 {
-                assert!(exchange.run().unwrap_err().to_string().contains("do not match"));
+                let error = exchange.run().unwrap_err().to_string();
+                assert!(
+                    error.contains("do not match: with tag 0, rank 0 sends 100 bytes"),
+                    "{error}"
+                );
             }
         }
         let mut overlapping = engine.exchange();
@@ -193,14 +199,57 @@ mpi_test!(
 );
 
 mpi_test!(
-    [Job { ranks: 6, ..TWO }],
+    [Job { ranks: 6, ..PAIRS[1] }],
     fn closing_sends_only_to_neighbours() {
         let Rank { comm, device, peer, .. } = join();
         let (x, y) = (device.alloc::<u8>(1).unwrap(), device.alloc::<u8>(1).unwrap());
         comm.send_recv(&x, peer, &y, peer, 0).unwrap();
         let before = SENT[0].load(Relaxed);
         drop(comm);
-        // One goes to the peer, and one to the rank itself.
-        assert_eq!(SENT[0].load(Relaxed) - before, 2);
+        assert_eq!(SENT[0].load(Relaxed) - before, 1);
+    }
+);
+
+mpi_test!(
+    PAIRS,
+    fn a_refused_first_start_never_pairs_the_neighbour_with_the_next_exchange() {
+        let Rank { comm, engine, device, rank, peer, first, .. } = &join();
+        let x = device.upload(&noise(*rank as u64, 100)).unwrap();
+        let [y, z] = [(); 2].map(|()| device.upload(&[7; 100]).unwrap());
+        let [mut refused, next] = [&y, &z].map(|dst| {
+            let mut exchange = engine.exchange();
+            exchange.add_send(comm, &x, *peer, 0).unwrap();
+            exchange.add_recv(comm, dst, *peer, 0).unwrap();
+            exchange
+        });
+        if *first {
+            refused.add(&x, &y).unwrap();
+            assert!(matches!(refused.start(), Err(Error::Overlap { .. })));
+        } else {
+            assert!(matches!(refused.run(), Err(Error::Remote { rank: 0, .. })));
+        }
+        next.run().unwrap();
+        assert_holds(&y, &[7; 100]);
+        assert_holds(&z, &noise(*peer as u64, 100));
+    }
+);
+
+mpi_test!(
+    PAIRS,
+    fn a_step_of_compressible_data_is_compressed() {
+        let Rank { comm, engine, device, rank, peer, .. } =
+            &join_with(Engine::builder().compression(Compression::Always));
+        let [x, y] = [(); 2].map(|()| device.alloc::<u8>(4 * MIB).unwrap());
+        let mut exchange = engine.exchange();
+        for (tag, part) in (0..).zip([0..3 * MIB, 3 * MIB..3 * MIB + 5, 3 * MIB + 5..4 * MIB]) {
+            exchange.add_send(comm, &x.slice(part.clone()).unwrap(), *peer, tag).unwrap();
+            exchange.add_recv(comm, &y.slice(part).unwrap(), *peer, tag).unwrap();
+        }
+        for (step, fill) in (0..).zip([compressible, noise, compressible]) {
+            x.write(&fill(10 * step + *rank as u64, x.len())).unwrap();
+            let report = exchange.run().unwrap();
+            assert_eq!(report.link_bytes < report.bytes / 2, step != 1, "{report:?}");
+            assert_holds(&y, &fill(10 * step + *peer as u64, y.len()));
+        }
     }
 );

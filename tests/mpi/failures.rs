@@ -265,7 +265,7 @@ mpi_test!(
 
 mpi_test!(
     [GPUS[0]],
-    fn a_short_receive_that_blocks_in_its_driver_holds_up_no_other_transfer() {
+    fn a_short_receive_that_its_device_holds_back_holds_up_no_other_transfer() {
         let Rank { comm, engine, device, peer, first, .. } = join();
         let (x, y, z) = (
             device.alloc::<u8>(9).unwrap(),

@@ -10,9 +10,9 @@ use std::thread::ThreadId;
 
 use clferry::mpi::{Communicator, Path};
 use clferry::{Device, Engine, EngineBuilder};
-use mpi::ffi;
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::Communicator as _;
+use mpi::{Threading, ffi};
 
 use crate::support::layer;
 
@@ -21,6 +21,8 @@ pub struct Job {
     pub ranks: usize,
     /// MPI uses TCP on loopback, and the path between nodes is forced.
     pub tcp: bool,
+    /// MPI runs at `MPI_THREAD_MULTIPLE`.
+    pub any_thread: bool,
     /// Orders for the test layer.
     pub layer: Option<&'static str>,
     /// Settings for the CUDA stand-in.
@@ -28,10 +30,12 @@ pub struct Job {
     pub cuda: Option<&'static str>,
 }
 
-pub const TWO: Job = Job { ranks: 2, tcp: false, layer: None, cuda: None };
+pub const TWO: Job = Job { ranks: 2, tcp: false, any_thread: false, layer: None, cuda: None };
 pub const PAIRS: [Job; 2] = [TWO, Job { tcp: true, ..TWO }];
 pub const ALL: [Job; 4] =
     [PAIRS[0], PAIRS[1], Job { ranks: 4, ..TWO }, Job { ranks: 4, ..PAIRS[1] }];
+
+const ANY_THREAD: &str = "CLFERRY_TEST_ANY_THREAD";
 
 impl Job {
     pub fn run(&self, test: &str) {
@@ -56,6 +60,9 @@ impl Job {
             ("OMPI_MCA_btl", if self.tcp { "self,tcp" } else { "self,vader" }),
             ("CLFERRY_MPI_PATH", if self.tcp { "network" } else { "" }),
         ]);
+        if self.any_thread {
+            command.env(ANY_THREAD, "1");
+        }
         if let Some(orders) = self.layer {
             layer::layered(&mut command, orders);
         }
@@ -75,6 +82,10 @@ pub fn is_rank() -> bool {
     std::env::var_os("CLFERRY_TEST_RANKS").is_some()
 }
 
+pub fn allows_any_thread() -> bool {
+    std::env::var_os(ANY_THREAD).is_some()
+}
+
 static MAIN: OnceLock<ThreadId> = OnceLock::new();
 
 /// Starts MPI the first time.
@@ -83,7 +94,8 @@ pub fn world() -> SimpleCommunicator {
         unsafe { ffi::MPI_Finalize() };
     }
     MAIN.get_or_init(|| {
-        std::mem::forget(mpi::initialize_with_threading(mpi::Threading::Funneled).unwrap());
+        let level = if allows_any_thread() { Threading::Multiple } else { Threading::Funneled };
+        std::mem::forget(mpi::initialize_with_threading(level).unwrap());
         unsafe { libc::atexit(finalise) };
         // The launcher then ends the other ranks, which would wait for this one.
         std::panic::set_hook(Box::new(|panic| {
@@ -137,7 +149,7 @@ macro_rules! counted {
         #[unsafe(no_mangle)]
         extern "C" fn $name(start: *const c_void, count: i32, kind: ffi::MPI_Datatype, to: i32, tag: i32,
             comm: ffi::MPI_Comm, request: *mut ffi::MPI_Request) -> i32 {
-            assert_eq!(MAIN.get(), Some(&std::thread::current().id()));
+            assert!(allows_any_thread() || MAIN.get() == Some(&std::thread::current().id()));
             SENT[0].fetch_add(1, Relaxed);
             SENT[1].fetch_add(count as usize, Relaxed);
             unsafe { ffi::$real(start, count, kind, to, tag, comm, request) }

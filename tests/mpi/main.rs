@@ -19,6 +19,7 @@ macro_rules! mpi_test {
     };
 }
 
+mod c_api;
 mod collectives;
 mod compression;
 mod exchanges;
@@ -27,3 +28,6 @@ mod failures;
 mod gpus;
 mod launch;
 mod messages;
+mod model;
+mod order;
+mod progress;

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use clferry::mpi::{Communicator, Path, Region};
+use clferry::mpi::{Communicator, Path, Region, Request};
 use clferry::{Engine, Error, Grid};
 use mpi::traits::{Communicator as _, CommunicatorCollectives, Destination, Source};
 
@@ -116,7 +116,10 @@ mpi_test!(
             _ => {}
         }
         world().barrier();
-        assert!(slow.is_none_or(|slow| slow.try_wait().is_none() && slow.wait().is_ok()));
+        // Within a node, the slow message has gone on by itself.
+        let is_stuck =
+            |slow: &Request<'_>| host_path() != Path::Network || slow.try_wait().is_none();
+        assert!(slow.is_none_or(|slow| is_stuck(&slow) && slow.wait().is_ok()));
         assert!(rank == 3 || x.to_vec().unwrap() == data);
     }
 );
@@ -185,7 +188,7 @@ mpi_test!(
 
 mpi_test!(
     PAIRS,
-    fn a_short_message_is_one_mpi_message_and_the_ring_gives_mpi_no_data() {
+    fn a_short_message_is_one_mpi_message_between_nodes_and_a_node_needs_no_mpi() {
         let Rank { comm, device, peer, first, .. } = join();
         let cost = |len| {
             let (x, before) = (
@@ -198,10 +201,13 @@ mpi_test!(
         // Two ranks greet each other once, before their first message.
         cost(1);
         let ([messages, bytes], [_, long]) = (cost(4 * KIB), cost(3 * MIB));
-        // The receiver's one is its answer.
-        assert!(messages == 1 && (bytes >= 4 * KIB) == first);
-        assert_eq!(long >= 3 * MIB, first && host_path() == Path::Network);
-        assert!(!(KIB..3 * MIB).contains(&long));
+        if host_path() == Path::Network {
+            // The receiver's message is its answer.
+            assert!(messages == 1 && (bytes >= 4 * KIB) == first);
+            assert!(if first { long >= 3 * MIB } else { long < KIB });
+        } else {
+            assert_eq!([messages, long], [0, 0]);
+        }
         // What is shared has no name that could outlive the job.
         assert_eq!(
             mapped_rings(),
@@ -265,7 +271,7 @@ mpi_test!(
 );
 
 mpi_test!(
-    [ALL[2]],
+    [ALL[3]],
     fn a_short_message_whose_sender_has_left_mpi_holds_up_no_other() {
         let Rank { comm, device, rank, .. } = join();
         let (x, y) = (device.alloc::<u8>(32 * KIB).unwrap(), device.alloc::<u8>(4).unwrap());
@@ -321,7 +327,7 @@ mpi_test!(
         PROBED.lock().unwrap().clear();
         // Shorter slots would mean more chunks.
         assert_eq!(mpi_sends(&more[14]), alone);
-        assert_eq!(PROBED.lock().unwrap().len(), 1);
+        assert_eq!(PROBED.lock().unwrap().len(), usize::from(host_path() == Path::Network));
         assert!(mapped_rings() <= 2);
     }
 );

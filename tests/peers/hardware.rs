@@ -8,10 +8,10 @@ use cudarc::driver::sys::{cuCtxGetCurrent, cuMemHostRegister_v2, cuMemHostUnregi
 
 use crate::support::app::*;
 use crate::support::cuda::*;
+use crate::support::places::clferry_copy_cuda;
 use crate::support::*;
 
 unsafe extern "C" {
-    fn clferry_copy_cuda(engine: Raw, from: Raw, src: u64, to: Raw, dst: u64, size: usize) -> i32;
     fn clferry_copy_from_cuda(
         engine: Raw,
         from: Raw,

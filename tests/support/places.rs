@@ -29,6 +29,40 @@ pub struct CGrid {
 pub const CLFERRY_CANCELLED: i32 = -9000;
 
 unsafe extern "C" {
+    pub fn clferry_write(
+        engine: Raw,
+        src: *const u8,
+        queue: Raw,
+        dst: Raw,
+        at: usize,
+        size: usize,
+    ) -> i32;
+    pub fn clferry_read(
+        engine: Raw,
+        queue: Raw,
+        src: Raw,
+        at: usize,
+        dst: *mut u8,
+        size: usize,
+    ) -> i32;
+    pub fn clferry_free_host(engine: Raw, host: *mut u8) -> i32;
+    pub fn clferry_copy_rect(engine: Raw, src: &Rect, dst: &Rect, region: &[usize; 3]) -> i32;
+    pub fn clferry_broadcast(
+        engine: Raw,
+        src: &Place,
+        dsts: *const Place,
+        count: usize,
+        size: usize,
+    ) -> i32;
+    pub fn clferry_copy_batch(engine: Raw, pieces: *const Piece, count: usize) -> i32;
+    pub fn clferry_copy_cuda(
+        engine: Raw,
+        from: Raw,
+        src: u64,
+        to: Raw,
+        dst: u64,
+        size: usize,
+    ) -> i32;
     pub fn clferry_exchange_create(engine: Raw, exchange: *mut Raw) -> i32;
     pub fn clferry_exchange_add(exchange: Raw, pieces: *const Piece, count: usize) -> i32;
     pub fn clferry_exchange_add_rect(

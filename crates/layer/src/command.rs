@@ -1,23 +1,23 @@
 //! Makes a transfer act as one command in the program's queue.
 //!
 //! A first marker tells us when the command may begin. A blocking call then holds the queue, and makes
-//! the transfer on the program's thread. Any other makes it on a thread of its own, while a second
+//! the transfer on the program's thread. Any other hands it to the library's fence, while a second
 //! marker, which waits for a user event, holds the program's later commands back. A call goes to the
 //! driver after all if another thread's command has come in between.
 
 use std::ptr::null_mut;
 use std::time::{Duration, Instant};
 
-use clferry::Device;
+use clferry::untyped::layer::{self, HostTransfer, QueueFence};
+use clferry::{Device, Error};
 use opencl_sys::*;
 
-use crate::background::{self, Permit};
 use crate::events::{self, Event};
-use crate::summary::Reason;
 use crate::threshold::{self, Blocking};
 use crate::traffic::{Alone, Call};
-use crate::transfer::{Request, Transfer};
+use crate::transfer::Request;
 use crate::{Raw, counters, engine, objects, store};
+use clferry::untyped::layer::summary::Reason;
 
 /// The arguments that all reads and writes have in common.
 #[derive(Clone, Copy)]
@@ -61,13 +61,21 @@ impl Command {
         let transfer = request.adopt(&device).ok_or(Reason::Unusual)?;
         let alone = call.alone().ok_or(Reason::SharedQueue)?;
         match blocking {
-            Blocking::Yes => self.move_now(&alone, &device, &transfer),
-            Blocking::No => self.move_later(&alone, device, transfer).map(|()| CL_SUCCESS),
+            Blocking::Yes => self.move_now(&alone, &device, request, transfer),
+            Blocking::No => {
+                self.move_later(&alone, &device, request, transfer).map(|()| CL_SUCCESS)
+            }
         }
     }
 
-    fn move_now(self, alone: &Alone, device: &Device, transfer: &Transfer) -> Result<i32, Reason> {
-        let (context, allows_barriers) = (device.raw_context(), device.info().allows_barriers());
+    fn move_now(
+        self,
+        alone: &Alone,
+        device: &Device,
+        request: Request,
+        transfer: HostTransfer,
+    ) -> Result<i32, Reason> {
+        let (context, allows_barriers) = (device.raw_context(), layer::allows_barriers(device));
         let start = self.mark(context, self.wait_count, self.wait_list).ok_or(Reason::Unusual)?;
         // The call keeps its place while it waits for earlier work, if later commands can wait in the
         // queue and would have had to anyway. Otherwise they might be what it is waiting for.
@@ -83,7 +91,15 @@ impl Command {
         }
         start.wait().then_some(()).ok_or(Reason::Unusual)?;
         let began = Instant::now();
-        let code = transfer.run_or_leave_to_driver(device);
+        let code = match request.run(transfer) {
+            Ok(()) => CL_SUCCESS,
+            Err(reason) => {
+                counters::count_passed(reason, request.bytes());
+                let command = request.enqueue_in_driver(context, device.raw_device(), &start);
+                command
+                    .map_or_else(|code| code, |command| next!(clWaitForEvents(1, &command.raw())))
+            }
+        };
         if code == CL_SUCCESS && !self.event.is_null() {
             let event = events::hand_out_start(start, began.elapsed(), self.command_type);
             unsafe { store(self.event, event) };
@@ -91,20 +107,27 @@ impl Command {
         Ok(code)
     }
 
-    fn move_later(self, alone: &Alone, device: Device, transfer: Transfer) -> Result<(), Reason> {
-        let permit = device.info().allows_barriers().then(Permit::new);
-        let (permit, context) =
-            (permit.flatten().ok_or(Reason::NotBlocking)?, device.raw_context());
+    fn move_later(
+        self,
+        alone: &Alone,
+        device: &Device,
+        request: Request,
+        transfer: HostTransfer,
+    ) -> Result<(), Reason> {
+        let fence = QueueFence::try_new(device, self.queue).ok_or(Reason::NotBlocking)?;
+        let context = device.raw_context();
         let start = self.mark(context, self.wait_count, self.wait_list).ok_or(Reason::Unusual)?;
         let gate = Event::user(context).ok_or(Reason::Failed)?;
-        let end = self.mark(context, 2, [start.raw(), gate.raw()].as_ptr());
-        let pending = Pending { start: start.share(), gate: gate.share(), device, transfer };
-        let started = end.ok_or(Reason::Failed).and_then(|end| {
-            alone.is_still_alone().then_some(()).ok_or(Reason::SharedQueue)?;
-            permit.spawn(|| pending.run()).or(Err(Reason::Failed))?;
-            Ok(end)
-        });
-        let end = started.inspect_err(|_| gate.set_status(CL_COMPLETE))?;
+        let end = self
+            .mark(context, 2, [start.raw(), gate.raw()].as_ptr())
+            .ok_or(Reason::Failed)
+            .and_then(|end| alone.is_still_alone().then_some(end).ok_or(Reason::SharedQueue))
+            .inspect_err(|_| gate.set_status(CL_COMPLETE))?;
+        next!(clRetainMemObject(request.mem as Raw));
+        let owners = [context, device.raw_device()].map(|handle| handle as usize);
+        let pending = Pending { request, owners, start: start.share(), gate };
+        // SAFETY: `start` is live.
+        unsafe { transfer.start_after(start.raw(), fence, |outcome| pending.end(outcome)) };
         if !self.event.is_null() {
             unsafe { store(self.event, events::hand_out_end(end, start, self.command_type)) };
         }
@@ -145,33 +168,45 @@ fn is_out_of_order(properties: u64) -> bool {
     properties & CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE != 0
 }
 
-/// A call that has returned, and whose bytes have yet to move.
+/// A call that has returned, and whose bytes have yet to move. It holds a reference to the memory object.
 struct Pending {
+    request: Request,
+    /// The context and the device.
+    owners: [usize; 2],
     start: Event,
     gate: Event,
-    device: Device,
-    transfer: Transfer,
 }
 
 impl Pending {
-    fn run(self) {
-        let Self { start, gate, device, transfer } = self;
-        // A driver's own wait may spin, and could not be stopped at exit.
-        let began = Instant::now();
-        while !start.has_ended() {
-            background::sleep((began.elapsed() / 32).min(Duration::from_millis(1)));
+    /// Any thread that drives the engine may run this, so it must not wait.
+    fn end(self, outcome: Result<Duration, &Error>) {
+        let (bytes, [context, device]) = (self.request.bytes(), self.owners.map(|at| at as Raw));
+        match outcome {
+            Ok(time) => counters::count_taken(bytes, time),
+            // The second marker waits for the first, and so fails with it.
+            Err(_) if self.start.has_failed() => {}
+            Err(error) => {
+                // Only an exit cancels. The program's exit handlers may still wait for the command.
+                if !matches!(error, Error::Cancelled) {
+                    counters::explain_failure(error);
+                }
+                counters::count_passed(Reason::Failed, bytes);
+                return match self.request.enqueue_in_driver(context, device, &self.start) {
+                    Ok(command) => command.when_ended(|status| self.open(status)),
+                    Err(code) => self.open(code),
+                };
+            }
         }
-        // If the wait list has failed, so does the second marker, which waits for the first.
-        let code =
-            if start.wait() { transfer.run_or_leave_to_driver(&device) } else { CL_COMPLETE };
-        // The program may release its context as soon as the gate opens, and expects it to go then.
-        // The memory object goes after the command, since its destructor may call the program back.
-        let mem = transfer.mem();
-        next!(clRetainMemObject(mem));
-        drop((transfer, start, device));
+        self.open(CL_COMPLETE);
+    }
+
+    /// The program may release its context as soon as the gate opens, and expects it to go then. The memory
+    /// object goes after the command, since its destructor may call the program back.
+    fn open(self, status: i32) {
+        drop(self.start);
         engine::as_programs_calls(|| {
-            gate.set_status(code);
-            next!(clReleaseMemObject(mem));
+            self.gate.set_status(status);
+            next!(clReleaseMemObject(self.request.mem as Raw));
         });
     }
 }

@@ -16,9 +16,9 @@ use std::{env, process};
 
 use memmap2::MmapRaw;
 
-use crate::summary::{self, Counters, Reason};
 use crate::transfer::Request;
 use crate::{Raw, lock, objects};
+use clferry::untyped::layer::summary::{self, Counters, Reason};
 
 static COUNTERS: LazyLock<Vec<&Counters<AtomicU64>>> = LazyLock::new(|| {
     let files = env::var_os(summary::FILES).unwrap_or_default();

@@ -8,10 +8,10 @@ use std::sync::Mutex;
 use opencl_sys::cl_icd::cl_icd_dispatch;
 use opencl_sys::*;
 
-use crate::summary::Reason;
 use crate::threshold::Blocking;
 use crate::transfer::Request;
 use crate::{Raw, counters, engine, lock, objects, reads_and_writes, store, threshold};
+use clferry::untyped::layer::summary::Reason;
 
 /// The objects that we have filled, each with the flags that the driver would have reported.
 static FILLED: Mutex<BTreeMap<usize, u64>> = Mutex::new(BTreeMap::new());
@@ -50,8 +50,9 @@ unsafe fn create_and_fill(
         if mem.is_null() {
             return Err(Reason::Unusual);
         }
-        let transfer = describe(mem).and_then(|request| request.adopt(&device));
-        let filled = transfer.ok_or(Reason::Unusual).and_then(|transfer| transfer.run());
+        let transfer = describe(mem).and_then(|request| Some((request, request.adopt(&device)?)));
+        let filled =
+            transfer.ok_or(Reason::Unusual).and_then(|(request, transfer)| request.run(transfer));
         filled
             .and_then(|()| remember(mem, reported_flags(context, flags, host)))
             .inspect_err(|_| _ = next!(clReleaseMemObject(mem)))

@@ -7,8 +7,8 @@ use std::thread;
 
 use clferry::Engine;
 
-use crate::summary::Reason;
-use crate::{Raw, background};
+use crate::Raw;
+use clferry::untyped::layer::summary::Reason;
 
 static ENGINE: OnceLock<Option<Engine>> = OnceLock::new();
 
@@ -51,7 +51,6 @@ pub fn get() -> Result<&'static Engine, Reason> {
         // A driver's own call has no time limit. After a timeout our writes could also land late, on top
         // of whatever the program has written since.
         let built = Engine::builder().peer_routes(false).timeout(None).build();
-        background::wait_first_at_exit();
         built.inspect_err(crate::counters::explain_failure).ok()
     };
     ENGINE.get_or_init(build).as_ref().ok_or(Reason::Failed)

@@ -13,7 +13,7 @@ use opencl_sys::cl_icd::cl_icd_dispatch;
 use opencl_sys::*;
 use rustc_hash::FxHashMap;
 
-use crate::{Raw, background, engine, lock, store};
+use crate::{Raw, engine, lock, store};
 
 type Notify = unsafe extern "C" fn(Raw, i32, Raw);
 
@@ -45,9 +45,24 @@ impl Event {
         next!(clSetUserEventStatus(self.raw(), status));
     }
 
-    pub fn has_ended(&self) -> bool {
+    pub fn has_failed(&self) -> bool {
         let status = info!(clGetEventInfo(self.raw(), CL_EVENT_COMMAND_EXECUTION_STATUS) -> i32);
-        status.is_none_or(|status| status <= CL_COMPLETE)
+        status.is_none_or(|status| status < CL_COMPLETE)
+    }
+
+    /// Has the driver call `on_end` with the command's status. If the driver refuses, this waits instead.
+    pub fn when_ended(self, on_end: impl FnOnce(i32) + Send + 'static) {
+        type OnEnd = Box<dyn FnOnce(i32) + Send>;
+        unsafe extern "C" fn call(_: Raw, status: i32, on_end: Raw) {
+            // SAFETY: it is the box from below, and a callback is called once.
+            unsafe { Box::from_raw(on_end.cast::<OnEnd>())(status) }
+        }
+        let on_end = Box::into_raw(Box::<OnEnd>::new(Box::new(on_end))).cast();
+        if next!(clSetEventCallback(self.raw(), CL_COMPLETE, Some(call), on_end)) != CL_SUCCESS {
+            let status = next!(clWaitForEvents(1, &self.raw()));
+            // SAFETY: the driver has not taken the box.
+            unsafe { call(self.raw(), status, on_end) };
+        }
     }
 
     /// Returns whether its command succeeded.
@@ -86,7 +101,6 @@ pub fn program_uses_callbacks() -> bool {
 pub fn install(table: &mut cl_icd_dispatch) {
     table.clRetainEvent = Some(clRetainEvent);
     table.clReleaseEvent = Some(clReleaseEvent);
-    table.clWaitForEvents = Some(clWaitForEvents);
     table.clGetEventInfo = Some(clGetEventInfo);
     table.clGetEventProfilingInfo = Some(clGetEventProfilingInfo);
     table.clSetEventCallback = Some(clSetEventCallback);
@@ -139,11 +153,6 @@ unsafe extern "C" fn clReleaseEvent(event: Raw) -> i32 {
     next!(clReleaseEvent(event))
 }
 
-unsafe extern "C" fn clWaitForEvents(count: u32, events: *const Raw) -> i32 {
-    background::resume_during_exit();
-    next!(clWaitForEvents(count, events))
-}
-
 unsafe extern "C" fn clGetEventInfo(
     event: Raw,
     what: u32,
@@ -151,7 +160,6 @@ unsafe extern "C" fn clGetEventInfo(
     to: Raw,
     size: *mut usize,
 ) -> i32 {
-    background::resume_during_exit();
     let code = next!(clGetEventInfo(event, what, room, to, size));
     if (code, what) == (CL_SUCCESS, CL_EVENT_COMMAND_TYPE)
         && let Some(command_type) = with_replacement(event, |replacement| replacement.command_type)

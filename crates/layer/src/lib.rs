@@ -25,7 +25,6 @@ macro_rules! info {
     }};
 }
 
-mod background;
 mod command;
 mod counters;
 mod creation;
@@ -34,9 +33,6 @@ mod events;
 mod objects;
 mod pinned;
 mod reads_and_writes;
-// `clferry run` reads what this layer counts, and `cargo install` builds it without this crate.
-#[path = "../../../src/bin/clferry/run/summary.rs"]
-mod summary;
 mod threshold;
 mod traffic;
 mod transfer;

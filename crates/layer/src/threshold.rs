@@ -5,15 +5,16 @@ use std::ptr::{null, null_mut};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{LazyLock, Mutex};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use clferry::Device;
+use clferry::untyped::layer;
 use opencl_sys::{CL_DEVICE_TYPE, CL_DEVICE_TYPE_CPU, CL_SUCCESS, CL_TRUE};
 
-use crate::background::{self, Permit};
 use crate::objects::ContextReference;
-use crate::summary::{self, Reason};
 use crate::{Raw, engine, lock};
+use clferry::untyped::layer::summary::{self, Reason};
 
 const MIB: usize = 1 << 20;
 
@@ -24,7 +25,7 @@ const SIZES: [usize; 4] = [2 * MIB, 4 * MIB, 8 * MIB, 32 * MIB];
 /// program whose long calls have added up to this much.
 const WORTH_STARTING: usize = 64 * MIB;
 
-/// A call that does not block needs a barrier and a thread, which cost about half a millisecond.
+/// A call that does not block needs a barrier, which costs about half a millisecond.
 const WORTH_A_BARRIER: usize = 16 * MIB;
 
 /// How much quicker clferry must be. This also covers the markers around a call.
@@ -105,16 +106,16 @@ fn adopt(context: Raw, device: Raw) -> Result<Device, Reason> {
 }
 
 fn measure_in_background(context: Raw, key: (usize, bool)) {
-    let Some(permit) = Permit::new() else { return };
     lock(&TIMINGS).entry(key).or_insert(Timing::InBackground);
     let context = ContextReference::new(context);
     let measure = move || match adopt(context.raw(), key.0 as Raw) {
-        Ok(device) if !device.info().allows_barriers() => {
+        Ok(device) if !layer::allows_barriers(&device) => {
             remember(key, Timing::LeftToABlockingCall)
         }
         _ => _ = measure_and_remember(context.raw(), key),
     };
-    if permit.spawn(measure).is_err() {
+    // The thread's name makes its calls count as the engine's.
+    if !layer::spawn("clferry-layer", measure) {
         lock(&TIMINGS).remove(&key);
     }
 }
@@ -182,11 +183,11 @@ fn measure(device: &Device, is_write: bool) -> Option<usize> {
 }
 
 /// The first run pays for allocating and pinning. Each follows a pause, as a program's calls do, in
-/// which the engine's threads fall asleep.
+/// which the engine's threads fall asleep. An exit ends the timing.
 fn best_time(mut run: impl FnMut() -> bool) -> Option<Duration> {
     (0..3).try_fold(Duration::MAX, |best, _| {
-        background::sleep(Duration::from_millis(1));
+        thread::sleep(Duration::from_millis(1));
         let began = Instant::now();
-        run().then(|| best.min(began.elapsed()))
+        (!layer::is_exiting() && run()).then(|| best.min(began.elapsed()))
     })
 }

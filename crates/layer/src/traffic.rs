@@ -14,7 +14,7 @@ use opencl_sys::cl_icd::cl_icd_dispatch;
 use opencl_sys::{CL_COMPLETE, CL_SUCCESS};
 
 use crate::events::Event;
-use crate::{Raw, background, engine, objects};
+use crate::{Raw, engine, objects};
 
 /// Set once the program holds an extension's enqueue function, whose calls no layer sees.
 static HAS_UNSEEN_CALLS: AtomicBool = AtomicBool::new(false);
@@ -61,7 +61,6 @@ pub struct Call {
 
 impl Call {
     pub fn enter(queue: Raw) -> Self {
-        background::resume_during_exit();
         let gate = objects::with_traffic(queue, |traffic| {
             traffic.has_overlapped |= traffic.inside > 0;
             traffic.entered += 1;
@@ -193,7 +192,6 @@ pub fn install(table: &mut cl_icd_dispatch) {
 
 /// It adds no command, so it need not keep a call from being alone.
 unsafe extern "C" fn clFinish(queue: Raw) -> i32 {
-    background::resume_during_exit();
     if let Some(gate) = objects::with_traffic(queue, |traffic| traffic.gate.clone()).flatten() {
         gate.opened.wait();
     }

@@ -1,16 +1,18 @@
 //! One read or write as the program has described it: whether clferry can make it, and making it.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::ptr::{null, null_mut};
-use std::slice;
+use std::ptr::{self, null_mut};
 use std::time::Instant;
 
-use clferry::{Buffer, Device, Grid, Image};
+use clferry::untyped::Direction;
+use clferry::untyped::layer::{self, DeviceEnd, HostTransfer};
+use clferry::{Device, Grid};
 use opencl_sys::*;
 
-use crate::summary::Reason;
+use crate::events::Event;
 use crate::threshold::{self, Blocking};
 use crate::{Raw, counters, pinned};
+use clferry::untyped::layer::summary::Reason;
 
 /// Where a box of bytes lies, as in `clEnqueueReadBufferRect`. A pitch of 0 means tight.
 #[derive(Clone, Copy, Default)]
@@ -53,20 +55,6 @@ pub struct Request {
     pub pixel_size: Option<usize>,
 }
 
-/// A request that has been checked, and whose memory object is retained.
-pub struct Transfer {
-    request: Request,
-    end: DeviceEnd,
-    host_grid: Grid,
-    host_len: usize,
-}
-
-enum DeviceEnd {
-    Bytes(Buffer<u8>),
-    Rows(Buffer<u8>, Grid),
-    Pixels(Image, [usize; 3]),
-}
-
 impl Request {
     /// `size` bytes at `offset` of a buffer.
     pub fn linear(mem: Raw, offset: usize, size: usize, host: Raw, is_write: bool) -> Self {
@@ -104,11 +92,11 @@ impl Request {
     /// Refuses the request if the driver has to, because the buffer is closed to the host that way,
     /// or if the buffer lies in host memory.
     pub fn check_flags(&self, device: Raw) -> Result<(), Reason> {
-        const NVIDIA: u32 = 0x10de;
-        // NVIDIA's driver keeps a buffer on the device even if it is to allocate host memory for it.
-        let in_host_memory = match info!(clGetDeviceInfo(device, CL_DEVICE_VENDOR_ID) -> u32) {
-            Some(NVIDIA) => CL_MEM_USE_HOST_PTR,
-            _ => CL_MEM_USE_HOST_PTR | CL_MEM_ALLOC_HOST_PTR,
+        let lies_in_host_memory = |flags| {
+            flags & CL_MEM_USE_HOST_PTR != 0
+                || flags & CL_MEM_ALLOC_HOST_PTR != 0
+                    && !platform_name(device)
+                        .is_some_and(|name| layer::ignores_alloc_host_ptr(&name))
         };
         let other_way = if self.is_write { CL_MEM_HOST_READ_ONLY } else { CL_MEM_HOST_WRITE_ONLY };
         let is_open = |mem: usize| {
@@ -120,52 +108,49 @@ impl Request {
         let inherited = parent.filter(|&parent| parent != 0).map_or(Some(0), is_open);
         match is_open(self.mem).zip(inherited).map(|(own, inherited)| own | inherited) {
             None => Err(Reason::Unusual),
-            Some(flags) if flags & in_host_memory != 0 => Err(Reason::InHostMemory),
+            Some(flags) if lies_in_host_memory(flags) => Err(Reason::InHostMemory),
             Some(_) => Ok(()),
         }
     }
 
     /// Checks all other arguments, since a call that does not block cannot report them later. Must be
     /// called within `as_own_calls`.
-    pub fn adopt(self, device: &Device) -> Option<Transfer> {
+    pub fn adopt(self, device: &Device) -> Option<HostTransfer> {
         let (host_grid, host_len) = self.in_host.locate(self.region)?;
-        let (mem, origin) = (self.mem as Raw, self.in_mem.origin);
-        let end = if let Some(pixel_size) = self.pixel_size {
+        let mem = self.mem as Raw;
+        let end = if self.pixel_size.is_some() {
             // SAFETY: the handle is the program's, and the transfer stands for one of its commands.
-            let image = unsafe { device.adopt_image(mem) }.ok()?;
-            let region = [self.region[0] / pixel_size, self.region[1], self.region[2]];
-            let fits =
-                |axis: usize| origin[axis].saturating_add(region[axis]) <= image.size()[axis];
-            (0..3).all(fits).then_some(DeviceEnd::Pixels(image, region))?
+            DeviceEnd::Pixels(unsafe { device.adopt_image(mem) }.ok()?, self.in_mem.origin)
         } else {
             // SAFETY: as above.
             let buffer = unsafe { device.adopt_buffer::<u8>(mem) }.ok()?;
-            let (grid, end) = self.in_mem.locate(self.region)?;
             let bits =
                 info!(clGetDeviceInfo(device.raw_device(), CL_DEVICE_MEM_BASE_ADDR_ALIGN) -> u32)?;
             let offset = info!(clGetMemObjectInfo(mem, CL_MEM_OFFSET) -> usize)?;
-            (end <= buffer.len() && offset.is_multiple_of(bits as usize / 8)).then_some(())?;
-            match self.region {
-                [len, 1, 1] => DeviceEnd::Bytes(buffer.slice(end - len..end).ok()?),
-                _ => DeviceEnd::Rows(buffer, grid),
-            }
+            offset.is_multiple_of(bits as usize / 8).then_some(())?;
+            DeviceEnd::Rows(buffer, self.in_mem.locate(self.region)?.0)
         };
-        Some(Transfer { request: self, end, host_grid, host_len })
+        let host = ptr::slice_from_raw_parts(self.host as *const u8, host_len);
+        let direction = if self.is_write { Direction::Write } else { Direction::Read };
+        // SAFETY: OpenCL has the program leave this memory alone until its command has ended. The engine
+        // works from the address, and touches no byte between rows.
+        unsafe { HostTransfer::new(&end, (host, host_grid), self.programs_region(), direction) }
+            .ok()
     }
-}
 
-impl Transfer {
-    pub fn mem(&self) -> Raw {
-        self.request.mem as Raw
+    /// The region as the program has given it: in pixels for an image.
+    fn programs_region(&self) -> [usize; 3] {
+        let [width, height, depth] = self.region;
+        [width / self.pixel_size.unwrap_or(1), height, depth]
     }
 
     /// Moves the bytes, and counts the call as taken. After a failure the source is unchanged, so the
     /// driver can still make the whole call. Must be called within `as_own_calls`.
-    pub fn run(&self) -> Result<(), Reason> {
-        let (began, request) = (Instant::now(), self.request);
-        match catch_unwind(AssertUnwindSafe(|| self.move_bytes())) {
+    pub fn run(&self, transfer: HostTransfer) -> Result<(), Reason> {
+        let began = Instant::now();
+        match catch_unwind(AssertUnwindSafe(|| transfer.run())) {
             Ok(Ok(_)) => {
-                counters::count_taken(request.bytes(), began.elapsed());
+                counters::count_taken(self.bytes(), began.elapsed());
                 return Ok(());
             }
             Ok(Err(error)) => counters::explain_failure(&error),
@@ -174,38 +159,50 @@ impl Transfer {
         Err(Reason::Failed)
     }
 
-    /// Returns the code for the program. The program's queue is held, so the driver gets another.
-    pub fn run_or_leave_to_driver(&self, device: &Device) -> i32 {
-        let Err(reason) = self.run() else { return CL_SUCCESS };
-        counters::count_passed(reason, self.request.bytes());
-        let (mut code, context, id) = (0, device.raw_context(), device.raw_device());
-        let queue = next!(clCreateCommandQueue(context, id, 0, &raw mut code));
-        if code == CL_SUCCESS {
-            code = self.move_bytes_by_driver(queue).min(next!(clFinish(queue)));
-            next!(clReleaseCommandQueue(queue));
+    /// Gives the call to the driver after all, behind `start`, and returns its event or its error code. The
+    /// program's queue is held, so the driver gets another.
+    pub fn enqueue_in_driver(
+        &self,
+        context: Raw,
+        device: Raw,
+        start: &Event,
+    ) -> Result<Event, i32> {
+        let mut code = CL_SUCCESS;
+        let queue = next!(clCreateCommandQueue(context, device, 0, &raw mut code));
+        if code != CL_SUCCESS {
+            return Err(code);
         }
-        code
+        let command = Event::new(|event| {
+            code = self.enqueue(queue, start.raw(), event);
+            code
+        });
+        next!(clFlush(queue));
+        next!(clReleaseCommandQueue(queue));
+        command.ok_or(code)
     }
 
     /// The program's own arguments may be gone by now, so the call is made anew from the request.
-    fn move_bytes_by_driver(&self, queue: Raw) -> i32 {
-        let Request { mem, host, is_write, region, in_mem, in_host, .. } = self.request;
+    fn enqueue(&self, queue: Raw, start: Raw, event: *mut Raw) -> i32 {
+        let &Self { mem, host, is_write, region, in_mem, in_host, .. } = self;
         macro_rules! call {
             ($read:ident | $write:ident, $($arg:expr),*) => {
                 match is_write {
-                    false => next!($read(queue, mem as Raw, CL_TRUE, $($arg as _,)* 0, null(), null_mut())),
-                    true => next!($write(queue, mem as Raw, CL_TRUE, $($arg as _,)* 0, null(), null_mut())),
+                    false => next!($read(queue, mem as Raw, CL_FALSE, $($arg as _,)* 1, &start, event)),
+                    true => next!($write(queue, mem as Raw, CL_FALSE, $($arg as _,)* 1, &start, event)),
                 }
             };
         }
-        match &self.end {
-            DeviceEnd::Bytes(_) => {
-                let len = region[0];
-                let end = in_mem.locate(region).expect("it was located when it was adopted").1;
-                let start = host + self.host_len - len;
-                call!(clEnqueueReadBuffer | clEnqueueWriteBuffer, end - len, len, start)
-            }
-            DeviceEnd::Rows(..) => call!(
+        let first_byte = |layout: Layout| {
+            layout.locate(region).expect("it was located when it was adopted").1 - region[0]
+        };
+        match (self.pixel_size, region) {
+            (None, [len, 1, 1]) => call!(
+                clEnqueueReadBuffer | clEnqueueWriteBuffer,
+                first_byte(in_mem),
+                len,
+                host + first_byte(in_host)
+            ),
+            (None, _) => call!(
                 clEnqueueReadBufferRect | clEnqueueWriteBufferRect,
                 in_mem.origin.as_ptr(),
                 in_host.origin.as_ptr(),
@@ -216,38 +213,24 @@ impl Transfer {
                 in_host.slice_pitch,
                 host
             ),
-            DeviceEnd::Pixels(_, pixels) => call!(
+            (Some(_), _) => call!(
                 clEnqueueReadImage | clEnqueueWriteImage,
                 in_mem.origin.as_ptr(),
-                pixels.as_ptr(),
+                self.programs_region().as_ptr(),
                 in_host.row_pitch,
                 in_host.slice_pitch,
                 host
             ),
         }
     }
+}
 
-    fn move_bytes(&self) -> clferry::Result<clferry::Report> {
-        let &Self { request, ref end, host_grid: grid, host_len } = self;
-        let (origin, size) = (request.in_mem.origin, request.region);
-        if request.is_write {
-            // SAFETY: OpenCL has the program leave this memory alone until its command has ended.
-            let host = unsafe { slice::from_raw_parts(request.host as *const u8, host_len) };
-            match end {
-                DeviceEnd::Bytes(buffer) => buffer.write(&host[host_len - size[0]..]),
-                DeviceEnd::Rows(buffer, own) => buffer.write_rect(*own, host, grid, size),
-                DeviceEnd::Pixels(image, region) => image.write(origin, host, grid, *region),
-            }
-        } else {
-            // SAFETY: as above. The engine works from the address, and touches no byte between rows.
-            let host = unsafe { slice::from_raw_parts_mut(request.host as *mut u8, host_len) };
-            match end {
-                DeviceEnd::Bytes(buffer) => buffer.read(&mut host[host_len - size[0]..]),
-                DeviceEnd::Rows(buffer, own) => buffer.read_rect(*own, host, grid, size),
-                DeviceEnd::Pixels(image, region) => image.read(origin, host, grid, *region),
-            }
-        }
-    }
+fn platform_name(device: Raw) -> Option<String> {
+    let platform = info!(clGetDeviceInfo(device, CL_DEVICE_PLATFORM) -> usize)? as Raw;
+    let mut name = [0u8; 256];
+    let (room, to) = (name.len(), name.as_mut_ptr().cast());
+    let code = next!(clGetPlatformInfo(platform, CL_PLATFORM_NAME, room, to, null_mut()));
+    (code == CL_SUCCESS).then(|| String::from_utf8_lossy(&name).into_owned())
 }
 
 #[cfg(test)]

@@ -6,10 +6,9 @@ use super::comm::{clferry_comm, usable};
 use crate::base::error::Result;
 use crate::base::units::mul;
 use crate::ffi::boundary::{guard, reference};
-use crate::ffi::{cl_int, cl_uint};
 use crate::ops::mpi::collective::Collective;
 use crate::untyped::arithmetic;
-use crate::untyped::header::clferry_place;
+use crate::untyped::header::*;
 
 /// `described` is the collective and the bytes of one rank's part. The other ranks hear of any error.
 unsafe fn run(
@@ -26,7 +25,7 @@ unsafe fn run(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_comm_broadcast(
+pub unsafe extern "C" fn clferry_comm_broadcast(
     comm: *mut clferry_comm,
     place: *const clferry_place,
     size: usize,
@@ -36,7 +35,7 @@ unsafe extern "C" fn clferry_comm_broadcast(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_comm_all_gather(
+pub unsafe extern "C" fn clferry_comm_all_gather(
     comm: *mut clferry_comm,
     src: *const clferry_place,
     dst: *const clferry_place,
@@ -46,7 +45,7 @@ unsafe extern "C" fn clferry_comm_all_gather(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_comm_all_to_all(
+pub unsafe extern "C" fn clferry_comm_all_to_all(
     comm: *mut clferry_comm,
     src: *const clferry_place,
     dst: *const clferry_place,
@@ -56,7 +55,7 @@ unsafe extern "C" fn clferry_comm_all_to_all(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_comm_all_reduce(
+pub unsafe extern "C" fn clferry_comm_all_reduce(
     comm: *mut clferry_comm,
     src: *const clferry_place,
     dst: *const clferry_place,

@@ -2,9 +2,9 @@
 
 use crate::base::error::Result;
 use crate::ffi::boundary::{self, guard, reference, result};
-use crate::ffi::cl_int;
 use crate::ffi::engine::clferry_engine;
 use crate::untyped::Comm;
+use crate::untyped::header::*;
 use crate::wire::mpi::table::Table;
 
 pub type clferry_comm = Comm;
@@ -17,7 +17,7 @@ pub unsafe fn usable<'a>(comm: *mut clferry_comm) -> Result<&'a Comm> {
 
 /// It is private to `libclferry_mpi`.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_comm_create_over(
+pub unsafe extern "C" fn clferry_comm_create_over(
     engine: *mut clferry_engine,
     backend: *const Table,
     comm: *mut *mut clferry_comm,
@@ -31,7 +31,7 @@ unsafe extern "C" fn clferry_comm_create_over(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_comm_destroy(comm: *mut clferry_comm) {
+pub unsafe extern "C" fn clferry_comm_destroy(comm: *mut clferry_comm) {
     if let Some(open) = unsafe { comm.as_ref() } {
         guard(|| {
             open.close();

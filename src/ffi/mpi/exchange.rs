@@ -5,9 +5,8 @@ use std::ffi::c_int;
 use super::comm::{clferry_comm, usable};
 use crate::base::direction::Direction;
 use crate::ffi::boundary::{guard, reference, store, triple};
-use crate::ffi::cl_int;
 use crate::ffi::exchange::{clferry_exchange, exchange_at};
-use crate::untyped::header::{clferry_grid, clferry_place, clferry_rect};
+use crate::untyped::header::*;
 
 unsafe fn add_piece(
     (exchange, comm): (*mut clferry_exchange, *mut clferry_comm),
@@ -26,7 +25,7 @@ unsafe fn add_piece(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_exchange_add_send(
+pub unsafe extern "C" fn clferry_exchange_add_send(
     exchange: *mut clferry_exchange,
     comm: *mut clferry_comm,
     src: *const clferry_rect,
@@ -38,7 +37,7 @@ unsafe extern "C" fn clferry_exchange_add_send(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_exchange_add_recv(
+pub unsafe extern "C" fn clferry_exchange_add_recv(
     exchange: *mut clferry_exchange,
     comm: *mut clferry_comm,
     dst: *const clferry_rect,
@@ -50,7 +49,7 @@ unsafe extern "C" fn clferry_exchange_add_recv(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_comm_block(
+pub unsafe extern "C" fn clferry_comm_block(
     comm: *mut clferry_comm,
     grid: *const clferry_grid,
     origin: *mut usize,
@@ -65,7 +64,7 @@ unsafe extern "C" fn clferry_comm_block(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_exchange_add_rank_halos(
+pub unsafe extern "C" fn clferry_exchange_add_rank_halos(
     exchange: *mut clferry_exchange,
     comm: *mut clferry_comm,
     grid: *const clferry_grid,

@@ -7,11 +7,10 @@ use std::time::Duration;
 use super::comm::{clferry_comm, usable};
 use crate::base::error::Result;
 use crate::ffi::boundary::{self, guard, reference, result, store};
-use crate::ffi::{cl_bool, cl_int};
 use crate::ops::mpi::Status;
 use crate::schedule::Caller;
 use crate::untyped::Request;
-use crate::untyped::header::{clferry_place, clferry_status};
+use crate::untyped::header::*;
 
 pub type clferry_request = Request;
 
@@ -42,7 +41,7 @@ unsafe fn report(request: &Request, found: Option<Status>, status: *mut clferry_
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_send(
+pub unsafe extern "C" fn clferry_send(
     comm: *mut clferry_comm,
     src: *const clferry_place,
     size: usize,
@@ -56,7 +55,7 @@ unsafe extern "C" fn clferry_send(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_recv(
+pub unsafe extern "C" fn clferry_recv(
     comm: *mut clferry_comm,
     dst: *const clferry_place,
     size: usize,
@@ -71,7 +70,7 @@ unsafe extern "C" fn clferry_recv(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_sendrecv(
+pub unsafe extern "C" fn clferry_sendrecv(
     comm: *mut clferry_comm,
     src: *const clferry_place,
     src_size: usize,
@@ -91,7 +90,7 @@ unsafe extern "C" fn clferry_sendrecv(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_isend(
+pub unsafe extern "C" fn clferry_isend(
     comm: *mut clferry_comm,
     src: *const clferry_place,
     size: usize,
@@ -108,7 +107,7 @@ unsafe extern "C" fn clferry_isend(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_irecv(
+pub unsafe extern "C" fn clferry_irecv(
     comm: *mut clferry_comm,
     dst: *const clferry_place,
     size: usize,
@@ -140,7 +139,7 @@ unsafe fn finish(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_request_wait(
+pub unsafe extern "C" fn clferry_request_wait(
     request: *mut clferry_request,
     status: *mut clferry_status,
 ) -> cl_int {
@@ -148,7 +147,7 @@ unsafe extern "C" fn clferry_request_wait(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn clferry_request_test(
+pub unsafe extern "C" fn clferry_request_test(
     request: *mut clferry_request,
     ended: *mut cl_bool,
     status: *mut clferry_status,

@@ -5,3 +5,9 @@ mod collectives;
 mod comm;
 mod exchange;
 mod messages;
+mod prototypes;
+
+// `prototypes` needs these names.
+use self::{collectives::*, comm::*, exchange::*, messages::*};
+use super::exchange::clferry_exchange;
+use crate::untyped::header::*;

@@ -237,7 +237,7 @@ impl Comm {
         }
         let (lane, messenger, caller) = (Arc::new(lane), self.messenger.clone(), launch.caller);
         let (lane_to_use, lane_to_close) = (lane.clone(), lane.clone());
-        launch.epilogue = Some(Box::new(move |outcome| lane_to_close.close(outcome)));
+        launch.epilogue = Some(Box::new(move |outcome| lane_to_close.close(outcome.map(drop))));
         let transfer = self.core.scheduler.submit(spec, launch, |task| async move {
             let path = match cargo.direction {
                 Direction::Read => messenger.send(&task, &lane_to_use, &cargo).await?,

@@ -2,7 +2,6 @@
 
 mod child;
 mod loader;
-mod summary;
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
@@ -11,9 +10,9 @@ use std::process::{Command, ExitCode};
 use std::{env, io};
 
 use anyhow::{Context, Result, anyhow};
+use clferry::untyped::layer::summary::{self, Counters, REASONS};
 use serde_json::json;
 
-use self::summary::{Counters, REASONS};
 use crate::output;
 
 const LAYER: &str = "libclferry_layer.so";

@@ -132,7 +132,9 @@ impl ByMpi {
             lock(&self.free).push(slots);
             Ok(())
         });
-        pipeline(task, DEPTH, chunks).await
+        // The vote may have cut the parts into more chunks than this rank had expected.
+        let depth = lock(&self.free).len();
+        pipeline(task, depth, chunks).await
     }
 
     /// Changes floats into keys or back, if the reduction needs keys. The slot's first `len` bytes are set.

@@ -174,7 +174,7 @@ impl Comm {
         let (lanes, messenger) = (work.open_lanes(&self.endpoint), self.messenger.clone());
         let lanes_to_close = lanes.clone();
         launch.epilogue = Some(Box::new(move |outcome| {
-            lanes_to_close.iter().for_each(|lane| lane.close(outcome))
+            lanes_to_close.iter().for_each(|lane| lane.close(outcome.map(drop)))
         }));
         let run = |task: Arc<_>| async move { work.run(&task, &messenger, &lanes).await };
         self.core.scheduler.submit(spec, launch, run)?.wait_borrowed().map(drop)

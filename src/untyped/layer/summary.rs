@@ -1,6 +1,4 @@
-//! What the layer counts, and how that is put into words. The layer's crate compiles this file too.
-// The layer only writes the counters, and the command only reads them.
-#![allow(dead_code)]
+//! What the layer counts, and how `clferry run` puts that into words.
 
 use std::{env, fmt};
 
