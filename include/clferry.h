@@ -123,9 +123,9 @@ cl_int clferry_copy(clferry_engine *engine,
 /* Returns at once if both devices are NVIDIA's or PoCL's CPU; on other drivers it blocks. With 16
  * copies pending in an NVIDIA queue it waits for one to end, unless none has for a second.
  *
- * Copies in the same queues run one after another, so use an exchange for several at a step. A copy
- * of up to 1 MiB between idle queues is made before the call returns, unless that takes over half a
- * millisecond.
+ * Copies in the same queues run one after another, so use an exchange for several at a step. A later
+ * clferry call on the same bytes waits for the copy, in any queue. A copy of up to 1 MiB between idle
+ * queues is made before the call returns, unless that takes over half a millisecond.
  *
  * The copy also waits for `wait_list`, whose events may be of any contexts. `event`, unless NULL,
  * gets an event of the destination's context, which the caller releases; a call that fails leaves it
@@ -323,7 +323,7 @@ cl_int clferry_exchange_add_halos(clferry_exchange *exchange,
 
 /* Returns at once on every driver. The moves begin after the earlier work in every queue that the
  * exchange names, and go on in the background. Destinations that overlap give CL_MEM_COPY_OVERLAP,
- * and nothing is written.
+ * and nothing is written. A later clferry call on the same bytes waits for the run.
  *
  * Until the wait returns, commands in those queues may use the other bytes of the same buffers, and
  * may read the sources. They must not wait for anything that the app does after the wait, since some

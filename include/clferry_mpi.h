@@ -1,11 +1,14 @@
 /* clferry between the ranks of an MPI job: messages, exchanges and collectives on device memory.
  *
  * Build with `mpicc` and `pkg-config --cflags --libs clferry-mpi`, or with CMake's target clferry::mpi.
- * MPI sees only host memory, so it needs no support for GPUs. Plain MPI_Init is enough: no thread of
- * clferry's calls MPI.
+ * MPI sees only host memory, so it needs no support for GPUs.
  *
  * A communicator, its requests and its exchanges may be used only by the thread that made it. Any other
- * gets CL_INVALID_OPERATION. Messages move only while that thread is in a call on one of those.
+ * gets CL_INVALID_OPERATION. Plain MPI_Init is enough. Started messages go on by themselves within a node.
+ * Between nodes they do so under MPI_THREAD_MULTIPLE, and otherwise only within calls on one of those three.
+ *
+ * Until a message or an exchange with other ranks has been waited for, a clferry call that conflicts with
+ * its bytes gives CL_INVALID_OPERATION. A place of size 0 needs no memory.
  *
  * Results and places are as in clferry.h. A failure on another rank gives CL_OUT_OF_RESOURCES, and sizes
  * that differ between ranks give CL_INVALID_VALUE.
@@ -81,15 +84,16 @@ cl_int clferry_request_test(clferry_request *request, cl_bool *ended, clferry_st
 
 /* ---- Exchanges ----
  *
- * An exchange may mix local moves with pieces that it sends and receives. At each step it sends one MPI
- * message to each neighbour, of under 2 GiB, however many pieces it has.
+ * An exchange may mix local moves with pieces that it sends and receives. At each step it sends one run
+ * of chunks to each neighbour, however many pieces it has.
  *
  * Two ranks pair their exchanges in the order in which they first start them, and never with the messages
  * above. That start checks that each tag has the same bytes at both ends; the pieces of one tag are joined
  * in the order added. After it, no piece can be added.
  *
  * A source that cannot be read fails the step on both ranks, and a destination that cannot be written
- * fails it on its own. A mismatch, a cancel or a destroyed exchange ends it for good on its neighbours too.
+ * fails it on its own. A mismatch, a refused first start, a cancel or a destroyed exchange ends it for
+ * good on its neighbours too.
  */
 
 /* The arguments are as for clferry_copy_rect. With MPI_PROC_NULL, nothing is added. */
