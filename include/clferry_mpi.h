@@ -92,8 +92,8 @@ cl_int clferry_request_test(clferry_request *request, cl_bool *ended, clferry_st
  * in the order added. After it, no piece can be added.
  *
  * A source that cannot be read fails the step on both ranks, and a destination that cannot be written
- * fails it on its own. A mismatch, a refused first start, a cancel or a destroyed exchange ends it for
- * good on its neighbours too.
+ * fails it on its own. A mismatch, an overlap, a cancel or a destroyed exchange ends it for good on its
+ * neighbours too. A start that finds its bytes in use can be repeated, and the neighbours wait for that.
  */
 
 /* The arguments are as for clferry_copy_rect. With MPI_PROC_NULL, nothing is added. */

@@ -4,7 +4,7 @@
  *     mpiexec -n 2 clferry-mpi-bench [MOST_MIB [FILE]]
  *
  * CLFERRY_MPI_PATH=network times the path between nodes. MOST_MIB limits the sizes; it is 256 by default.
- * With a FILE, it times one message of those bytes, repeated to MOST_MIB, plain and compressed.
+ * With a FILE, it times a message and an exchange of those bytes, repeated to MOST_MIB, plain and compressed.
  */
 #define CL_TARGET_OPENCL_VERSION 120
 #include <clferry_mpi.h>
@@ -20,13 +20,15 @@
 static int rank, peer;
 /* The second belongs to an engine that compresses. */
 static clferry_comm *comm, *compressing;
-static clferry_exchange *exchange;
+static clferry_exchange *exchange, *compressed_exchange;
 static cl_command_queue queue;
 /* The source and the destination, each on the device and in pinned memory. */
 static cl_mem buffers[2];
 static cl_uint *pinned[2];
 /* Of a face, a message or a reduction. */
 static size_t size;
+/* The part of the latest exchange by hand that it spent in MPI. No overlap with the device can hide that. */
+static double seconds_in_mpi;
 /* The file's bytes, or NULL. */
 static cl_uint *data;
 
@@ -53,11 +55,13 @@ static void exchange_by_hand(void) {
         check(clEnqueueReadBuffer(queue, buffers[0], CL_FALSE, face(i), size, pinned[0] + face(i) / 4, 0, NULL, NULL));
     }
     check(clFinish(queue));
+    const double began = MPI_Wtime();
     for (int i = 0; i < FACES; i++) {
         MPI_Isend(pinned[0] + face(i) / 4, (int)size, MPI_BYTE, peer, i, MPI_COMM_WORLD, &requests[FACES + i]);
     }
     MPI_Status statuses[2 * FACES];
     MPI_Waitall(2 * FACES, requests, statuses);
+    seconds_in_mpi = MPI_Wtime() - began;
     for (int i = 0; i < FACES; i++) {
         check(clEnqueueWriteBuffer(queue, buffers[1], CL_FALSE, face(i), size, pinned[1] + face(i) / 4, 0, NULL, NULL));
     }
@@ -65,6 +69,8 @@ static void exchange_by_hand(void) {
 }
 
 static void exchange_by_clferry(void) { check(clferry_exchange_run(exchange)); }
+
+static void exchange_compressed(void) { check(clferry_exchange_run(compressed_exchange)); }
 
 static void read_source(void) { check(clEnqueueReadBuffer(queue, buffers[0], CL_TRUE, 0, size, pinned[0], 0, NULL, NULL)); }
 
@@ -132,38 +138,47 @@ static int compare(const void *a, const void *b) {
 /* The two ways alternate. A round's time is the slower rank's. */
 static void print_row(const char *name, void (*by_hand)(void), void (*by_clferry)(void), int faces, int is_sum) {
     void (*const ways[])(void) = {by_hand, by_clferry};
-    const int rounds = size > 4 * MIB ? 5 : MAX_ROUNDS;
-    double seconds[2][MAX_ROUNDS] = {{0}};
+    const int rounds = size > 16 * MIB ? 5 : size > 4 * MIB ? 11 : MAX_ROUNDS;
+    /* By hand, by clferry, and within MPI. */
+    double seconds[3][MAX_ROUNDS] = {{0}};
     for (int way = 0; way < 2; way++) verify(ways[way], faces, is_sum);
     for (int turn = 0; turn < 2 * rounds; turn++) {
         MPI_Barrier(MPI_COMM_WORLD);
         const double began = MPI_Wtime();
         ways[turn % 2]();
         seconds[turn % 2][turn / 2] = MPI_Wtime() - began;
+        seconds[2][turn / 2] = seconds_in_mpi;
     }
     verify(by_clferry, faces, is_sum);
-    MPI_Allreduce(MPI_IN_PLACE, seconds, 2 * MAX_ROUNDS, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
-    for (int way = 0; way < 2; way++) qsort(seconds[way], rounds, sizeof(double), compare);
+    MPI_Allreduce(MPI_IN_PLACE, seconds, 3 * MAX_ROUNDS, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+    for (int way = 0; way < 3; way++) qsort(seconds[way], rounds, sizeof(double), compare);
     const double theirs = seconds[0][rounds / 2] * 1e6, ours = seconds[1][rounds / 2] * 1e6;
-    if (rank == 0) {
-        printf("%-22s %9zu %11.1f %11.1f %8.2fx  %s\n", name, size >> 10, theirs, ours, theirs / ours,
-               is_sum ? "" : clferry_last_route());
-    }
+    if (rank != 0) return;
+    printf("%-22s %9zu %11.1f %11.1f %8.2fx  %s", name, size >> 10, theirs, ours, theirs / ours,
+           is_sum ? "" : clferry_last_route());
+    if (faces == FACES) printf("; by hand, %.1f us are in MPI", seconds[2][rounds / 2] * 1e6);
+    printf("\n");
 }
 
 static void print_header(const char *first, const char *second) {
     if (rank == 0) printf("%-22s %9s %11s %11s %9s  path\n", "work", "KiB each", first, second, "speed-up");
 }
 
+static clferry_exchange *exchange_of_faces(clferry_engine *ferry, clferry_comm *over, int faces) {
+    const size_t region[] = {size, 1, 1};
+    clferry_exchange *made;
+    check(clferry_exchange_create(ferry, &made));
+    for (int i = 0; i < faces; i++) {
+        check(clferry_exchange_add_send(made, over, &(clferry_rect){.place = place(0, face(i))}, region, peer, i));
+        check(clferry_exchange_add_recv(made, over, &(clferry_rect){.place = place(1, face(i))}, region, peer, i));
+    }
+    return made;
+}
+
 static void time_all(clferry_engine *ferry, size_t most, size_t longest_face) {
     print_header("by hand, us", "clferry, us");
     for (size = 16 << 10; size <= longest_face; size *= 4) {
-        check(clferry_exchange_create(ferry, &exchange));
-        for (int i = 0; i < FACES; i++) {
-            const size_t region[] = {size, 1, 1};
-            check(clferry_exchange_add_send(exchange, comm, &(clferry_rect){.place = place(0, face(i))}, region, peer, i));
-            check(clferry_exchange_add_recv(exchange, comm, &(clferry_rect){.place = place(1, face(i))}, region, peer, i));
-        }
+        exchange = exchange_of_faces(ferry, comm, FACES);
         print_row("three faces each way", exchange_by_hand, exchange_by_clferry, FACES, 0);
         clferry_exchange_destroy(exchange);
     }
@@ -178,7 +193,7 @@ static void time_all(clferry_engine *ferry, size_t most, size_t longest_face) {
     print_row("all-reduce", reduce_by_hand, reduce_by_clferry, 1, 1);
 }
 
-static void time_compression(const char *path, size_t most) {
+static void time_compression(clferry_engine *plain_engine, const char *path, size_t most) {
     FILE *file = fopen(path, "rb");
     if (!file) perror(path), fail("the file cannot be opened");
     char *bytes = malloc(most);
@@ -194,6 +209,10 @@ static void time_compression(const char *path, size_t most) {
     print_header("plain, us", "always, us");
     print_row("a message and a reply", messages_by_clferry, messages_compressed, 1, 0);
     if (rank == 0) printf("The compression ratio is %.3f.\n", (double)size / clferry_last_link_bytes());
+    exchange = exchange_of_faces(plain_engine, comm, 1), compressed_exchange = exchange_of_faces(ferry, compressing, 1);
+    print_row("one face each way", exchange_by_clferry, exchange_compressed, 1, 0);
+    if (rank == 0) printf("The compression ratio is %.3f.\n", 2.0 * size / clferry_last_link_bytes());
+    clferry_exchange_destroy(exchange), clferry_exchange_destroy(compressed_exchange);
     clferry_comm_destroy(compressing);
     clferry_destroy(ferry);
     free(bytes);
@@ -244,7 +263,7 @@ int main(int argc, char **argv) {
     check(clferry_comm_create(ferry, MPI_COMM_WORLD, &comm));
     check(clGetDeviceInfo(device, CL_DEVICE_NAME, sizeof name, name, NULL));
     if (rank == 0) printf("Rank 0 is on %s. Times are medians.\n", name);
-    if (argc > 2) time_compression(argv[2], most);
+    if (argc > 2) time_compression(ferry, argv[2], most);
     else time_all(ferry, most, longest_face);
     clferry_comm_destroy(comm);
     clferry_destroy(ferry);

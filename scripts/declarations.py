@@ -171,9 +171,7 @@ def rust_prototypes(header: Header) -> str:
         if not function.takes("MPI_Comm", "MPI_Fint"):
             parameters = ", ".join(map(rust_type, function.parameters))
             result = f" -> {rust_type(function.result)}".removesuffix(" -> ()")
-            lines.append(
-                f'const _: unsafe extern "C" fn({parameters}){result} = {function.name};'
-            )
+            lines.append(f'const _: unsafe extern "C" fn({parameters}){result} = {function.name};')
     return run(["rustfmt", "--edition", "2024"], "\n".join(lines))
 
 

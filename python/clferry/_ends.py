@@ -59,6 +59,13 @@ class End:
         """The distance from its lowest byte to the end of its highest."""
         return _span_and_nesting(self.shape, tuple(self.strides), self.item_size)[0]
 
+    @property
+    def addresses(self) -> range:
+        """The span of an end in host memory."""
+        axes = zip(self.shape, self.strides, strict=True)
+        start = self.place[2] + self.place[3] + sum(min(0, (n - 1) * stride) for n, stride in axes)
+        return range(start, start + self.span)
+
     def announce(self) -> None:
         """Does what the array's library expects just before a transfer starts."""
 

@@ -62,10 +62,13 @@ def _make_engine(chosen: Settings) -> _native.Engine:
         raise ValueError(f"compress is {chosen.compress!r}, and must be one of {_COMPRESSIONS}")
     if chosen.timeout is not None and not chosen.timeout > 0:
         raise ValueError("the timeout must be above 0; math.inf turns it off")
-    if any(value is not None and value < 0 for value in (chosen.pinned_budget, chosen.copy_threads)):
+    if any(
+        value is not None and value < 0 for value in (chosen.pinned_budget, chosen.copy_threads)
+    ):
         raise ValueError(f"a setting is negative in {chosen}")
     budget, threads = (
-        None if value is None else int(value) for value in (chosen.pinned_budget, chosen.copy_threads)
+        None if value is None else int(value)
+        for value in (chosen.pinned_budget, chosen.copy_threads)
     )
     return _native.Engine(dataclasses.replace(chosen, pinned_budget=budget, copy_threads=threads))
 

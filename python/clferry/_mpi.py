@@ -1,8 +1,10 @@
 """Messages and collectives between the ranks of an mpi4py communicator."""
 
+import atexit
 import importlib
 import itertools
 import math
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -11,6 +13,7 @@ from ._describe import describe
 from ._ends import SVM, End, Place
 from ._engine import engine
 from ._errors import FAILURES, LayoutError
+from ._running import finish_assignments, finish_in_flight
 
 _MAX_RECTANGLES = 1 << 20
 
@@ -90,6 +93,7 @@ def _contiguous(array: Any, is_written: bool) -> End:
         _moves.as_whole_destination(end)
     if end.image is not None or not end.is_contiguous():
         raise LayoutError("this needs a contiguous array in C order; an Exchange takes any view")
+    finish_assignments(end)
     end.announce()
     if end.size == 0:
         end.place = (0, 0, 0, 0)
@@ -118,6 +122,7 @@ class Communicator:
                 "at this level of threading, only the thread that initialised MPI may use it"
             )
         self._native = _native.Comm(engine(), mpi, comm)
+        _communicators.add(self)
         self.rank: int = comm.rank
         self.size: int = comm.size
 
@@ -129,9 +134,11 @@ class Communicator:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        """After an exception it does not close, since the other ranks may never come to that."""
+        """After an exception it does not wait for the other ranks, which may never come to close."""
         if kind is None:
             self.close()
+        else:
+            self._native.give_up()
 
     def _outgoing(self, src: Any, dest: int, tag: int) -> _MessageEnd:
         end = _contiguous(src, False)
@@ -202,3 +209,14 @@ class Communicator:
     def all_reduce(self, src: Any, dst: Any, operation: str = "sum") -> None:
         """Combines all ranks' sources by "sum", "product", "min" or "max", into each destination."""
         self._collective("all_reduce", src, dst, operation)
+
+
+_communicators = weakref.WeakSet[Communicator]()
+
+
+@atexit.register
+def _give_up_at_exit() -> None:
+    """Tells the other ranks of each open communicator, while MPI can still be called."""
+    finish_in_flight()
+    for communicator in list(_communicators):
+        communicator._native.give_up()

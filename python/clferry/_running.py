@@ -6,6 +6,7 @@ import math
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -28,13 +29,13 @@ class Report(NamedTuple):
 class Running:
     """A native exchange, and the ends that it moves."""
 
-    __slots__ = ("afterwards", "comm", "ends", "failure", "is_detached", "native", "thread")
-
     def __init__(self) -> None:
         self.native = _native.Exchange(engine())
         self.ends: list[End] = []
         # What has to be done after a run has succeeded. Two threads may call it at once.
         self.afterwards: Callable[[], None] | None = None
+        # The runs whose `afterwards` must come before this run's.
+        self.follows: list[Running] = []
         # Why the latest run is wrong, although the engine has made it.
         self.failure: ValueError | None = None
         # The only thread that may wait for it, if it has messages.
@@ -57,6 +58,7 @@ class Running:
 
     def start(self) -> None:
         for end in self.ends:
+            finish_assignments(end)
             end.announce()
         _forget_ended()
         self.failure = None
@@ -81,11 +83,17 @@ class Running:
                 self.cancel_and_wait()
 
     def wait(self, timeout: float | None) -> Report:
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        for earlier in self.follows:
+            with contextlib.suppress(*FAILURES):
+                earlier.wait(deadline - time.monotonic())
+        self.follows = []
         try:
-            found = self.native.wait(math.inf if timeout is None else timeout)
+            found = self.native.wait(deadline - time.monotonic())
         except FAILURES:
             if self.is_this_threads():
                 _in_flight.discard(self)
+                assigning.pop(self, None)
             raise
         if found is None:
             raise TimeoutError(f"the transfer has not ended after {timeout} s, and goes on")
@@ -103,6 +111,7 @@ class Running:
             self.failure = error
         if self.afterwards is not None and self.failure is None:
             self.afterwards()
+        assigning.pop(self, None)
         _in_flight.discard(self)
 
     def is_this_threads(self) -> bool:
@@ -122,6 +131,8 @@ class Running:
         return True
 
     def cancel_and_wait(self) -> None:
+        if self.follows:
+            self.afterwards, self.follows = None, []
         with contextlib.suppress(*FAILURES):
             self.native.cancel()
             self.wait(None)
@@ -139,6 +150,25 @@ def _forget_ended() -> None:
     if _starts_until_sweep <= 0:
         ended = [running.may_be_swept() and running.has_ended() for running in list(_in_flight)]
         _starts_until_sweep = ended.count(False)
+
+
+# The runs whose `afterwards` is going to write host memory, with those addresses. The engine's order
+# knows nothing of these writes.
+assigning = weakref.WeakKeyDictionary[Running, range]()
+
+
+def assignments_to(end: End) -> list[Running]:
+    """The runs that are going to assign a stand-in to the end's memory, oldest first."""
+    if not assigning or end.place[1] != 0:
+        return []
+    own, pending = end.addresses, list(assigning.items())
+    return [run for run, span in pending if span.start < own.stop and own.start < span.stop]
+
+
+def finish_assignments(end: End) -> None:
+    for running in assignments_to(end):
+        with contextlib.suppress(*FAILURES):
+            running.wait(None)
 
 
 # The runs that a thread looks after, because they have work `afterwards` and may never be waited for.
@@ -163,17 +193,22 @@ def _finish_watched() -> None:
                 return
 
 
-@atexit.register
-def _finish_at_exit() -> None:
+def finish_in_flight() -> None:
     """Python is about to free the arrays. Work in flight gets two seconds, and is then cancelled."""
     deadline = time.monotonic() + 2
     for running in list(_in_flight):
         with contextlib.suppress(Exception):
             running.wait(deadline - time.monotonic())
         running.cancel_and_wait()
+
+
+@atexit.register
+def _finish_at_exit() -> None:
+    finish_in_flight()
     _native.prepare_for_exit()
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_native.forget_threads)
     os.register_at_fork(after_in_child=_in_flight.clear)
+    os.register_at_fork(after_in_child=assigning.clear)

@@ -7,7 +7,8 @@ from typing import Any
 from . import _moves, _native
 from ._describe import describe
 from ._ends import End
-from ._running import Report, Running, watch
+from ._engine import engine
+from ._running import Report, Running, assigning, assignments_to, finish_assignments, watch
 
 
 def _axis_order(end: End) -> list[tuple[int, bool]]:
@@ -57,9 +58,14 @@ def _prepare(src: End, dst: End) -> Running:
     running = Running()
     if src.strides != dst.strides and src.size > 0:
         if (sent := _stand_in(src, dst)) is not None:
+            # NumPy reads and writes outside the engine's order, so earlier work has to end first.
+            finish_assignments(src)
+            engine().wait_for_host(src.addresses.start, src.span, is_written=False)
             sent[...] = src.array
             src = describe(sent)
         elif dst.has_nested_axes() and (received := _stand_in(dst, src)) is not None:
+            engine().wait_for_host(dst.addresses.start, dst.span, is_written=True)
+            running.follows = assignments_to(dst)
             running.afterwards = _Assignment(dst.array, received)
             dst = describe(received)
             dst.fields = None
@@ -124,12 +130,14 @@ def copy_async(src: Any, dst: Any, *, src_queue: Any = None, dst_queue: Any = No
     Until `wait` has returned or `done` has said so, do not write the source or use the destination,
     in any queue or stream.
     """
-    source = describe(src, src_queue)
-    running = _prepare(source, describe(dst, dst_queue))
+    source, destination = describe(src, src_queue), describe(dst, dst_queue)
+    running = _prepare(source, destination)
     running.start()
-    # The assignment must not depend on a wait, since the transfer may be dropped.
-    if running.afterwards is not None and _allows_threads(source):
-        watch(running)
+    if running.afterwards is not None:
+        assigning[running] = destination.addresses
+        # The assignment must not depend on a wait, since the transfer may be dropped.
+        if _allows_threads(source):
+            watch(running)
     return Transfer(running)
 
 

@@ -1,6 +1,7 @@
 """mpi4py's communicators. These also cover the C calls for MPI, which the package wraps."""
 
 import importlib.util
+import os
 import shutil
 import subprocess
 import sys
@@ -131,6 +132,52 @@ def collectives(comm, queue, _, __):
         comm.all_reduce(x, y[: 2 + comm.rank])
 
 
+def arrays_are_in_use_until_the_wait(comm, queue, peer, _):
+    host = np.zeros((4, 4))
+    device, request = pyopencl.array.zeros(queue, (4, 4), "f8"), comm.irecv(host, peer)
+    for call in lambda: comm.irecv(host[1:], peer), lambda: clferry.copy(host.T, device):
+        with pytest.raises(clferry.Error, match="in use"):
+            call()
+    comm.send(np.ones((4, 4)), peer)
+    request.wait()
+    assert (host == 1).all()
+
+
+def a_barrier_holds_up_no_message(comm, _, peer, mpi):
+    values = np.full(1 << 20, comm.rank)
+    request = comm.irecv(values, peer) if comm.rank else None
+    if not comm.rank:
+        comm.send(values, peer)
+    mpi.COMM_WORLD.Barrier()
+    assert (request is None or request.wait()) and not values.any()
+
+
+def communicators_give_their_descriptors_back(comm, _, peer, mpi):
+    def used():
+        made = clferry.Communicator(mpi.COMM_WORLD)
+        made.sendrecv(np.ones(1 << 16), peer, np.zeros(1 << 16), peer)
+        return made
+
+    counts, closed = [], []
+    for _ in range(4):
+        with pytest.warns(ResourceWarning, match="unclosed"):
+            used()
+        with used() as made:
+            closed.append(made)
+        counts.append(len(os.listdir("/proc/self/fd")))
+    assert counts[-1] == counts[0]
+
+
+def an_exception_in_the_block_fails_the_neighbour(comm, _, peer, mpi):
+    expected = (
+        pytest.raises(KeyError) if comm.rank else pytest.raises(clferry.Error, match="rank 1")
+    )
+    with expected, clferry.Communicator(mpi.COMM_WORLD) as inner:
+        if comm.rank:
+            raise KeyError
+        inner.recv(np.zeros(1), peer)
+
+
 if __name__ == "__main__":
     from mpi4py import MPI
 
@@ -142,6 +189,10 @@ if __name__ == "__main__":
             dropped_requests_let_go_of_their_arrays,
             exchanges_take_any_view,
             collectives,
+            arrays_are_in_use_until_the_wait,
+            a_barrier_holds_up_no_message,
+            communicators_give_their_descriptors_back,
+            an_exception_in_the_block_fails_the_neighbour,
         ):
             check(own, make_queues()[0], 1 - own.rank, MPI)
     pytest.raises(clferry.Error, own.broadcast, bytearray(1))

@@ -51,6 +51,20 @@ def test_a_transfer_keeps_its_ends_even_if_it_is_dropped(queues):
     assert alive() is None
 
 
+@pytest.mark.parametrize("first_order", "CF")
+@pytest.mark.parametrize("second_order", "CF")
+@pytest.mark.parametrize("host_order", "CF")
+def test_a_chain_through_the_host_keeps_its_order(queues, first_order, host_order, second_order):
+    x = cla.to_device(queues[0], np.zeros((20, 50), "i4", order=first_order))
+    y = cla.to_device(queues[1], np.zeros((20, 50), "i4", order=second_order))
+    between = np.zeros((20, 50), "i4", order=host_order)
+    with held_fill(x.queue, x, 7) as release:
+        first = clferry.copy_async(x, between)
+        threading.Timer(0.05, release).start()
+        clferry.copy(between[...], y)
+    assert (y.get() == 7).all() and first.done()
+
+
 def run_exchange(src, dst):
     exchange = clferry.Exchange()
     exchange.add(src, dst)

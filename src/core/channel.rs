@@ -38,6 +38,10 @@ use crate::wire::{Rank, Tag, Wire, unexpected_packet};
 const MAX_INLINE_ON_NODE: usize = 8 * KIB;
 const MAX_INLINE_ON_NETWORK: usize = 64 * KIB;
 
+/// The slots of one direction over the network hold at most this much. The host's own copies are the limit
+/// there, and they are up to a fifth quicker while the slots stay in its cache.
+const NETWORK_WINDOW: usize = 2 * SLOT_LEN;
+
 pub struct Channel {
     pub endpoint: Arc<Endpoint>,
     pub peer: Rank,
@@ -45,6 +49,8 @@ pub struct Channel {
     tag: OnceLock<Tag>,
     /// Why the channel takes no more steps.
     ended: OnceLock<Error>,
+    /// A first step that has failed may have left these mapped, so the next offers the same.
+    slots: OnceLock<Arc<SlotSet>>,
     /// It holds `None` for a cargo that goes inline.
     sender: OnceLock<Option<Sender>>,
     reception: OnceLock<Reception>,
@@ -72,8 +78,10 @@ pub fn chunk_len(len: usize) -> usize {
 }
 
 /// A short step gets slots for two, so that it never waits for the neighbour to return those of the last.
-fn slot_count(len: usize) -> usize {
-    (2 * len.div_ceil(chunk_len(len))).min(SLOT_COUNT)
+fn slot_count(len: usize, path: Path) -> usize {
+    let chunk = chunk_len(len);
+    let most = if path == Path::Network { NETWORK_WINDOW / chunk } else { SLOT_COUNT };
+    (2 * len.div_ceil(chunk)).min(most).min(SLOT_COUNT)
 }
 
 impl Channel {
@@ -83,6 +91,7 @@ impl Channel {
             peer,
             tag: OnceLock::new(),
             ended: OnceLock::new(),
+            slots: OnceLock::new(),
             sender: OnceLock::new(),
             reception: OnceLock::new(),
             ring: OnceLock::new(),
@@ -106,6 +115,11 @@ impl Channel {
             *self.tag.get().expect("a start opens the channel first"),
             len,
         )
+    }
+
+    /// Fails a step that this rank could not start, on the neighbour too.
+    pub fn fail_step(&self, len: usize, error: &Error) {
+        self.open_step(len).iter().for_each(|lane| lane.close(Err(error)));
     }
 
     /// Why no later step can work, if that is known.
@@ -201,8 +215,9 @@ impl Neighbour {
         let make_slots =
             if terms.path > Path::Network { SlotSet::shareable } else { SlotSet::private };
         let chunk = chunk_len(cargo.len);
-        let slots = Arc::new(make_slots(slot_count(cargo.len), chunk)?);
-        let wire = handshake::host_wire(task, lane, &terms, &slots, &OnceLock::new()).await?;
+        let made = Arc::new(make_slots(slot_count(cargo.len, terms.path), chunk)?);
+        let slots = self.channel.slots.get_or_init(|| made);
+        let wire = handshake::host_wire(task, lane, &terms, slots, &OnceLock::new()).await?;
         *lock(&slots.descriptor) = None;
         let segments = codec::segments(cargo, &terms.decodable, self.compression, &Arc::default());
         Ok(Some(Sender { wire, chunk, segments, device_route: None }))
@@ -237,12 +252,9 @@ impl Neighbour {
         }
         let max_chunk = chunk_len(cargo.len);
         let stream_rooms = StreamRooms::reserve(task, cargo).await?;
-        let network = match channel.goes_inline(cargo.len) && stream_rooms.len == 0 {
-            true => None,
-            false => {
-                Some(NetworkWire(Arc::new(SlotSet::private(slot_count(cargo.len), max_chunk)?)))
-            }
-        };
+        let make_slots = || SlotSet::private(slot_count(cargo.len, Path::Network), max_chunk);
+        let needs_slots = !channel.goes_inline(cargo.len) || stream_rooms.len > 0;
+        let network = needs_slots.then(make_slots).transpose()?.map(Arc::new).map(NetworkWire);
         let reception = channel.reception.get_or_init(|| Reception { network, stream_rooms });
         let path = channel.endpoint.best_path_to(channel.peer).min(Path::SharedRing);
         let terms = Terms { path, max_chunk, decodable: reception.stream_rooms.decodable(cargo) };

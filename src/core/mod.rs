@@ -9,7 +9,7 @@ mod conflicts;
 mod contexts;
 pub mod exchange;
 pub mod flow;
-mod host;
+pub mod host;
 pub mod link;
 pub mod moves;
 pub mod peers;

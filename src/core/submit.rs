@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use crate::base::error::{Error, Result};
 use crate::core::Core;
-use crate::core::channel::Channel;
+use crate::core::channel::{Channel, Neighbour};
 use crate::core::moves::Move;
 use crate::core::plan::Plan;
 use crate::driver::mark::Mark;
 use crate::schedule::transfer::Transfer;
 use crate::schedule::{Caller, Launch, Report};
 use crate::wire::endpoint::lane::Lane;
+use crate::wire::polling::{Poller, poll_all};
 
 /// A plan, or a shared handle to one.
 pub trait OwnsPlan: Borrow<Plan> + Send + 'static {}
@@ -19,9 +20,15 @@ pub trait OwnsPlan: Borrow<Plan> + Send + 'static {}
 impl<T: Borrow<Plan> + Send + 'static> OwnsPlan for T {}
 
 impl Plan {
-    /// A launch that follows the work that the app has put in the plan's queues and streams so far.
+    /// A launch that follows the work that the app has put in the plan's queues and streams so far. If
+    /// a driver fails here, that is the plan's run, and its neighbours hear of it.
     pub fn launch(&self, caller: Caller) -> Result<Launch> {
-        Launch::after(&self.with_streams, &self.app_queues, caller)
+        Launch::after(&self.with_streams, &self.app_queues, caller).inspect_err(|error| {
+            for Neighbour { channel, cargoes, .. } in &self.neighbours {
+                channel.fail_step(cargoes[0].len, error);
+                poll_all(Poller::App);
+            }
+        })
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::cell::{Cell, RefCell};
 use std::ffi::{CStr, CString, c_char};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use cl3::error_codes::CL_SUCCESS;
 
@@ -10,8 +9,8 @@ use crate::base::error::{Error, Result};
 use crate::base::process;
 use crate::core::moves::MAX_MOVES;
 use crate::planner::route::Route;
-use crate::untyped::describe_error;
 use crate::untyped::header::*;
+use crate::untyped::{describe_error, panics_as_errors};
 
 thread_local! {
     static LAST_ERROR: RefCell<CString> = RefCell::default();
@@ -21,8 +20,7 @@ thread_local! {
 
 /// Runs the body of an exported function.
 pub fn guard(body: impl FnOnce() -> Result<()>) -> cl_int {
-    let outcome = catch_unwind(AssertUnwindSafe(body));
-    let Err(error) = outcome.unwrap_or_else(|panic| Err(Error::from_panic(&*panic))) else {
+    let Err(error) = panics_as_errors(body) else {
         return CL_SUCCESS;
     };
     let (code, text) = describe_error(error);

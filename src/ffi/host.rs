@@ -8,6 +8,7 @@ use super::engine::clferry_engine;
 use super::{boundary, cl_command_queue, cl_int, cl_mem};
 use crate::base::direction::Direction;
 use crate::base::error::{About, ENDS, Result};
+use crate::core::host::Named;
 use crate::core::moves::Move;
 use crate::driver::span::Span;
 use crate::interop::RawEnd;
@@ -36,7 +37,12 @@ unsafe fn copy_host(
             core.copy_and_wait("upload", Move::linear(&pinned.region, region))
         }
         Some(pinned) => core.copy_and_wait("download", Move::linear(region, &pinned.region)),
-        None => core.copy_host(region, unsafe { Span::new(host.cast(), size) }, direction),
+        None => core.copy_host(
+            region,
+            unsafe { Span::new(host.cast(), size) },
+            Named::ByPointer,
+            direction,
+        ),
     })
 }
 

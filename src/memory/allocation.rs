@@ -150,7 +150,7 @@ impl Allocation {
         }
     }
 
-    /// Makes the poisoned ranges that meet `bytes` readable again, unless they are `still_needed`.
+    /// Makes the poisoned ranges that meet or touch `bytes` readable again, unless they are `still_needed`.
     pub fn forget_poison_near(
         &self,
         bytes: &Footprint,
@@ -160,7 +160,10 @@ impl Allocation {
             return;
         }
         self.change_poisoned(|poisoned| {
-            let near = bytes.ranges().flat_map(|range| poisoned.overlapping(range));
+            // A write that has succeeded has cut its own bytes out of a range.
+            let widen =
+                |range: Range<usize>| range.start.saturating_sub(1)..range.end.saturating_add(1);
+            let near = bytes.ranges().flat_map(|range| poisoned.overlapping(widen(range)));
             let near: Vec<_> = near.map(|(range, _)| range.clone()).dedup().collect();
             for range in near.into_iter().filter(|range| !still_needed(range)) {
                 poisoned.remove(range);

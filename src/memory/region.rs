@@ -7,6 +7,8 @@ use crate::base::direction::Direction;
 use crate::driver::rect::Rect;
 use crate::driver::span::Span;
 use crate::memory::access::Access;
+use crate::memory::allocation::Allocation;
+use crate::memory::kind::host::HostMemory;
 use crate::memory::pool::block::Block;
 use crate::memory::storage::Storage;
 use crate::planner::footprint::Footprint;
@@ -28,7 +30,8 @@ impl Region {
         Self::whole(Storage::address_space(), 0)
     }
 
-    /// The bytes of a caller's slice.
+    /// The bytes of a Rust slice. Its borrow keeps all other work away, so it is a space of its own. That
+    /// lets a closure which holds a host buffer read and write through the slice that it was given.
     ///
     /// # Safety
     /// Every transfer that is given the region ends before the borrow behind `slice` does, and none
@@ -38,7 +41,8 @@ impl Region {
         let len = slice.len() * size_of::<T>();
         // SAFETY: the caller keeps the bytes for as long as transfers use them.
         let block = unsafe { Block::over(Span::new(slice.cast::<u8>().cast_mut(), len), ()) };
-        Self::whole(Arc::new(Storage::of_app(block)), len)
+        let storage = Storage::within(HostMemory::borrowed(block), Arc::new(Allocation::new()), 0);
+        Self::whole(Arc::new(storage), len)
     }
 
     pub fn part(&self, offset: usize, len: usize) -> Self {

@@ -136,6 +136,13 @@ mod tests {
 
     use super::*;
 
+    #[test]
+    fn common_ranges_keep_the_cuts_of_both_lists() {
+        let (first, second) = ([0..4, 4..10, 20..30], [2..6, 8..22, 30..40]);
+        assert_eq!(common_ranges(&first, &second), [2..4, 4..6, 8..10, 20..22]);
+        assert_eq!(common_ranges(&first, &[]), []);
+    }
+
     fn measured(gb_per_s: [f64; 3], trials: u32) -> Speeds {
         let mut speeds = Speeds::default();
         for (stage, rate) in [Stage::Encode, Stage::Link, Stage::Decode].into_iter().zip(gb_per_s) {

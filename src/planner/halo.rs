@@ -164,3 +164,21 @@ impl Decomposition {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use itertools::iproduct;
+
+    use super::*;
+
+    #[test]
+    fn the_count_of_moves_is_exact() {
+        let layouts = [[1, 1, 1], [2, 1, 3], [4, 2, 2]];
+        let (halos, wraps) = ([[1, 1, 1], [0, 2, 1]], [[false; 3], [true, false, true], [true; 3]]);
+        for (blocks, halo, periodic, corners) in iproduct!(layouts, halos, wraps, [false, true]) {
+            let grid = Decomposition::new([9; 3], blocks, halo).unwrap();
+            let grid = grid.periodic(periodic).corners(corners);
+            assert_eq!(grid.halo_move_count(), grid.halo_moves().count(), "{grid:?}");
+        }
+    }
+}

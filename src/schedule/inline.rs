@@ -13,13 +13,13 @@ impl Scheduler {
     /// that a timeline is being written. The caller then submits a job instead.
     pub fn inline(
         &self,
-        accesses: [Access; 2],
+        accesses: &[Access],
         copy: impl FnOnce() -> Result<()>,
     ) -> Option<Result<Report>> {
         let began = self.resources.trace.is_none().then(Instant::now)?;
-        let id = lock(&self.run_queue).add_inline(&accesses)?;
+        let id = lock(&self.run_queue).add_inline(accesses)?;
         let (outcome, bytes) = (copy(), accesses[0].bytes.bounds().len());
-        if lock(&self.run_queue).retire_inline(id, &accesses, &outcome) {
+        if lock(&self.run_queue).retire_inline(id, accesses, &outcome) {
             self.wake(Urgency::Now);
         }
         let (elapsed, queued) = (began.elapsed(), Duration::ZERO);

@@ -12,6 +12,7 @@ use smallvec::SmallVec;
 use super::parking::Parking;
 use super::{Claim, Scheduler};
 use crate::base::error::{Error, Result};
+use crate::base::process;
 use crate::base::sync::{catch_panic, lock};
 use crate::base::timeout::Timeout;
 use crate::driver::mark::{Mark, Marks};
@@ -225,6 +226,10 @@ impl Job {
 
     /// Drops `owner` once the work has ended, which may be at once.
     pub fn keep_until_ended(&self, owner: impl Send + 'static) {
+        // A forked child has no work of its own, and the lock's holder may not have come with it.
+        if process::is_forked() {
+            return;
+        }
         let mut body = lock(&self.body);
         if body.work.is_some() {
             let earlier = body.epilogue.take();

@@ -95,16 +95,11 @@ impl RunQueue {
 
     pub fn refuse_claimed(&mut self, accesses: &[Access]) -> Result<()> {
         const HOLDER: &str = "a message or an exchange with another rank; wait for that first";
-        match self
-            .order
-            .find_claimed(accesses.iter().map(Access::usage))
-            .map(|index| &accesses[index])
-        {
-            Some(Access { allocation, bytes, .. }) => {
-                Err(Error::InUse { bytes: allocation.offsets_of(&bytes.bounds()), holder: HOLDER })
-            }
-            None => Ok(()),
-        }
+        // A kernel that is ordered against its whole buffer is refused only for the bytes that it uses.
+        let usages = accesses.iter().map(|access| Usage { bytes: access.used(), ..access.usage() });
+        let Some(index) = self.order.find_claimed(usages) else { return Ok(()) };
+        let bytes = accesses[index].allocation.offsets_of(&accesses[index].used().bounds());
+        Err(Error::InUse { bytes, holder: HOLDER })
     }
 
     pub fn claim(&mut self, accesses: &[Access]) -> JobId {

@@ -11,7 +11,7 @@ use crate::base::error::Result;
 use crate::base::exit::Stage;
 use crate::base::process;
 use crate::base::sync::lock;
-use crate::wire::polling::{Poller, poll_all};
+use crate::wire::polling::{Poller, has_work_for, poll_all};
 
 /// How long a wait for another rank spins before it sleeps. A sleep takes several times as long as a
 /// short message, and a rank usually has a core to itself.
@@ -141,7 +141,7 @@ impl Drop for RankWaiter<'_> {
     /// Sends what the last round has posted, and hands any other work back to the background thread.
     fn drop(&mut self) {
         let Self(scheduler, job) = *self;
-        let wires_have_work = poll_all(Poller::App).is_some();
+        let wires_have_work = poll_all(Poller::App).is_some() && has_work_for(Poller::App);
         job.inspect(|job| _ = job.waiters.fetch_sub(1, SeqCst));
         scheduler.rank_waiters.fetch_sub(1, SeqCst);
         if wires_have_work || scheduler.pending() > 0 || scheduler.has_stuck_work() {

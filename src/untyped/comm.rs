@@ -55,14 +55,6 @@ impl Comm {
         check_thread(&self.comm.endpoint)
     }
 
-    pub fn is_closed(&self) -> bool {
-        self.comm.is_closed()
-    }
-
-    pub fn give_up(&self) {
-        self.comm.give_up();
-    }
-
     pub fn close(&self) {
         self.comm.close();
     }

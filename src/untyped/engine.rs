@@ -5,11 +5,14 @@ use std::sync::Arc;
 
 use super::places::{PinnedMemory, Places};
 use crate::api::buffer::HostBuffer;
+use crate::base::direction::Direction;
 use crate::base::error::{Error, Result};
 use crate::base::process;
 use crate::base::sync::lock;
 use crate::core::plan::Plan;
 use crate::interop::Queue;
+use crate::memory::region::Region;
+use crate::memory::storage::Storage;
 use crate::schedule::Report;
 
 #[derive(Clone)]
@@ -46,6 +49,12 @@ impl Engine {
             }
             _ => Ok(()),
         }
+    }
+
+    /// Waits for the earlier work that conflicts with this use of the app's own memory.
+    pub fn wait_for_host(&self, address: usize, len: usize, direction: Direction) -> Result<()> {
+        let region = Region { storage: Storage::address_space(), offset: address, len };
+        self.typed.0.scheduler.hold(region.access(direction), || ())
     }
 
     /// For the places of one blocking call.

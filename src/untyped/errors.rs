@@ -1,6 +1,7 @@
 //! Errors as OpenCL's codes, and warnings on standard error.
 
 use std::io::Write;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use cl3::error_codes::{ClError, *};
 
@@ -52,4 +53,8 @@ pub fn log_to_stderr() {
     if log::set_logger(&Stderr).is_ok() {
         log::set_max_level(log::LevelFilter::Warn);
     }
+}
+
+pub fn panics_as_errors<T>(call: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
+    catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|panic| Err(Error::from_panic(&*panic)))
 }

@@ -19,7 +19,7 @@ pub use self::collectives::{Collective, Lengths, arithmetic};
 #[cfg(target_os = "linux")]
 pub use self::comm::{Comm, Request};
 pub use self::engine::{BlockingCall, Engine};
-pub use self::errors::{describe_error, log_to_stderr, print};
+pub use self::errors::{describe_error, log_to_stderr, panics_as_errors, print};
 pub use self::exchange::{Exchange, grid_block};
 pub use crate::base::direction::Direction;
 pub use crate::base::process::is_forked;

@@ -41,6 +41,10 @@ pub(super) fn unregister(endpoint: &Endpoint) {
     COUNT.fetch_sub(removed.len(), SeqCst);
 }
 
+pub fn has_work_for(poller: Poller) -> bool {
+    lock(&ENDPOINTS).iter().any(|endpoint| endpoint.has_work_for(poller))
+}
+
 /// Polls each endpoint that has work for this poller. `None` if there is none; otherwise whether to
 /// poll again without a pause.
 pub fn poll_all(poller: Poller) -> Option<bool> {

@@ -169,3 +169,21 @@ impl WireSlot {
         host.block.span().part(0, self.len())
     }
 }
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn another_rank_can_name_only_bytes_that_the_set_has() {
+        let owned = SlotSet::shareable(2, 4096).unwrap();
+        let descriptor = lock(&owned.descriptor).take().unwrap();
+        for (count, len) in [(3, 4096), (0, 4096), (usize::MAX, 2)] {
+            assert!(SlotSet::map(&descriptor, count, len).is_err(), "{count} of {len}");
+        }
+        let mapped = SlotSet::map(&descriptor, 2, 4096).unwrap();
+        let exists =
+            [(1, 4096), (2, 1), (0, 4097)].map(|(index, len)| mapped.named(index, len).is_some());
+        assert_eq!(exists, [true, false, false]);
+    }
+}

@@ -104,3 +104,18 @@ fn a_slice_that_is_pinned_for_a_while_is_waited_for_and_then_out_of_reach() {
     assert!(matches!(kept.read_with(|bytes| bytes[0]), Err(Error::Invalid(_))));
     assert!(matches!(engine.copy(&x, &kept).unwrap().wait(), Err(Error::Invalid(_))));
 }
+
+#[test]
+fn a_closure_that_holds_a_host_buffer_may_transfer_its_slice_on_any_thread() {
+    let (_engine, a, _) = setup();
+    for len in [8, 2 * MIB] {
+        let (data, host) = (noise(1, len), a.alloc_host::<u8>(len).unwrap());
+        let (x, y) = (a.upload(&data).unwrap(), a.alloc::<u8>(len).unwrap());
+        let relay = |bytes: &mut [u8]| {
+            x.read(bytes).unwrap();
+            std::thread::scope(|scope| scope.spawn(|| y.write(bytes)).join().unwrap()).unwrap();
+        };
+        host.write_with(relay).unwrap();
+        assert_holds(&y, &data);
+    }
+}

@@ -265,3 +265,21 @@ crate::layered_test!(
         );
     }
 );
+
+#[test]
+fn a_collective_or_a_grid_with_too_many_moves_is_refused_before_they_are_made() {
+    let (ferry, mut bytes) = (Ferry::new(&[]), vec![0u8; 4 * MIB]);
+    let places: Vec<_> = (0..1 << 20).map(|rank| host(bytes.as_mut_ptr(), rank)).collect();
+    let (places, ranks) = (places.as_ptr(), 20_000);
+    assert_eq!(unsafe { clferry_all_to_all(ferry.0, places, places, ranks, 1) }, CL_INVALID_VALUE);
+    assert!(last_error().starts_with("400000000 pieces is past the limit"), "{}", last_error());
+
+    let (size, halo, periodic) = ([100; 3], [1; 3], [1; 3]);
+    let grid = CGrid { size, blocks: size, halo, periodic, corners: 1 };
+    let exchange = CExchange::of(&ferry, &[]);
+    assert_eq!(
+        unsafe { clferry_exchange_add_halos(exchange.0, &grid, 1, places) },
+        CL_INVALID_VALUE
+    );
+    assert!(last_error().starts_with("26000000 "), "{}", last_error());
+}

@@ -253,3 +253,24 @@ fn null_arguments_are_refused_and_an_empty_exchange_succeeds() {
     };
     assert_eq!(codes, [CL_INVALID_VALUE; 11]);
 }
+
+#[test]
+fn a_cancel_leaves_host_memory_readable_once_the_work_that_followed_it_has_ended() {
+    let (ferry, [a, b]) = (Ferry::new(&[]), app_contexts(0));
+    let (x, y, mut bytes) = (a.buffer(0, &[1; 100]), b.buffer(0, &[2; 100]), [0u8; 100]);
+    let (gate, start) = (a.user_event(), bytes.as_mut_ptr());
+    a.fill(&x, 1, 1, Some(&gate));
+    let whole = CExchange::of(&ferry, &[Piece(on(&a, &x, 0), host(start, 0), 100)]);
+    let middle = CExchange::of(&ferry, &[Piece(on(&b, &y, 0), host(start, 40), 20)]);
+    assert_eq!([whole.start(), middle.start()], [0; 2]);
+    whole.cancel();
+    gate.set(CL_COMPLETE);
+    assert_eq!([whole.wait(), middle.wait()], [CLFERRY_CANCELLED, 0]);
+    assert_eq!(
+        unsafe { clferry_write(ferry.0, start, b.queue.0, y.0, 0, 100) },
+        0,
+        "{}",
+        last_error()
+    );
+    assert_eq!(b.read(&y, 60)[40..], [2; 20]);
+}

@@ -9,6 +9,7 @@ use mpi::traits::Communicator as _;
 
 use crate::failures::{GPUS, under};
 use crate::launch::*;
+use crate::support::app::{AppContext, raw_devices};
 use crate::support::layer::tell;
 use crate::support::*;
 
@@ -184,17 +185,18 @@ mpi_test!(
     under(""),
     fn a_failed_read_fails_the_step_on_both_ranks_and_the_next_one_works() {
         let Rank { comm, engine, device, rank, peer, first, .. } = &join();
-        let (x, y) =
-            (device.upload(&noise(*rank as u64, 999)).unwrap(), device.alloc::<u8>(999).unwrap());
-        let mut exchange = engine.exchange();
-        exchange
-            .add_send(comm, &x, *peer, 0)
-            .and_then(|()| exchange.add_recv(comm, &y, *peer, 0))
-            .unwrap();
-        tell(if *first { "fail clEnqueueReadBuffer nth=1" } else { "" });
-        assert!(exchange.run().unwrap_err().to_string().contains("clEnqueueReadBuffer"));
-        exchange.run().unwrap();
-        assert_holds(&y, &noise(*peer as u64, 999));
+        // The failure races with the other direction's handshake.
+        for (len, _) in iproduct!([999, 100 * KIB], 0..10) {
+            let [x, y] = [(); 2].map(|()| device.alloc::<u8>(len).unwrap());
+            let mut exchange = engine.exchange();
+            exchange.add_send(comm, &x, *peer, 0).unwrap();
+            exchange.add_recv(comm, &y, *peer, 0).unwrap();
+            tell(if *first { "fail clEnqueueReadBuffer nth=1" } else { "" });
+            assert!(exchange.run().unwrap_err().to_string().contains("clEnqueueReadBuffer"));
+            x.write(&noise(*rank as u64, len)).unwrap();
+            exchange.run().unwrap();
+            assert_holds(&y, &noise(*peer as u64, len));
+        }
     }
 );
 
@@ -251,5 +253,46 @@ mpi_test!(
             assert_eq!(report.link_bytes < report.bytes / 2, step != 1, "{report:?}");
             assert_holds(&y, &fill(10 * step + *peer as u64, y.len()));
         }
+    }
+);
+
+mpi_test!(
+    under(""),
+    fn a_queue_that_cannot_be_marked_fails_the_step_on_both_ranks() {
+        let Rank { comm, engine, rank, peer, first, .. } = &join();
+        let own = AppContext::new(&raw_devices()[..1], 0);
+        let mems = [(); 2].map(|()| own.buffer(0, &[0; 8]));
+        let queue = unsafe { engine.adopt_queue(own.queue.0) }.unwrap();
+        let [x, y] = mems.each_ref().map(|mem| unsafe { queue.adopt_buffer::<u8>(mem.0) }.unwrap());
+        let mut exchange = engine.exchange();
+        exchange.add_send(comm, &x, *peer, 0).unwrap();
+        exchange.add_recv(comm, &y, *peer, 0).unwrap();
+        for step in 0..4 {
+            x.write(&[10 * step + *rank as u8; 8]).unwrap();
+            let fails = step % 2 == 0;
+            tell(if *first && fails { "fail clEnqueueMarker nth=1" } else { "" });
+            let outcome = exchange.start().and_then(|()| exchange.wait());
+            assert_eq!(outcome.is_err(), fails, "{outcome:?}");
+            assert!(fails || y.to_vec().unwrap() == [10 * step + *peer as u8; 8]);
+        }
+    }
+);
+
+mpi_test!(
+    [TWO],
+    fn a_start_that_finds_its_bytes_in_use_can_be_repeated() {
+        let Rank { comm, engine, device, rank, peer, first, .. } = &join();
+        let (x, mut exchange) = (device.upload(&[*rank as u8]).unwrap(), engine.exchange());
+        exchange.add_send(comm, &x, *peer, 0).unwrap();
+        exchange.add_recv(comm, &x, *peer, 0).unwrap();
+        if *first {
+            let receive = comm.irecv(&x, *peer, 0).unwrap();
+            assert!(matches!(exchange.start(), Err(Error::InUse { .. })));
+            receive.wait().unwrap();
+        } else {
+            comm.send(&device.upload(&[9u8]).unwrap(), *peer, 0).unwrap();
+        }
+        exchange.run().unwrap();
+        assert_holds(&x, &[if *first { 1 } else { 9 }]);
     }
 );

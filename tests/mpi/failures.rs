@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use clferry::mpi::{Communicator, Path};
 use clferry::{Engine, Error};
+use mpi::traits::CommunicatorCollectives;
 
 use crate::launch::*;
 use crate::support::layer::{count, tell};
@@ -340,5 +341,40 @@ mpi_test!(
         };
         assert_eq!([pins(&comm), pins(&Communicator::new(&engine, &world()).unwrap())], [2, 0]);
         assert_eq!(engine.counters().pool_bytes, 0);
+    }
+);
+
+mpi_test!(
+    [TWO],
+    fn a_rank_that_panics_with_its_ring_full_is_still_heard() {
+        let Rank { comm, device, peer, first, .. } = join();
+        let x = device.alloc::<u8>(32 * KIB).unwrap();
+        if first {
+            (0..10).for_each(|_| drop(comm.isend(&x, peer, 0).unwrap()));
+            std::thread::sleep(Duration::from_millis(100));
+            let panic = AssertUnwindSafe(move || {
+                let _comm = comm;
+                resume_unwind(Box::new(()))
+            });
+            assert!(catch_unwind(panic).is_err());
+            return world().barrier();
+        }
+        world().barrier();
+        let outcomes = [(); 10].map(|()| comm.recv(&x, peer, 0));
+        assert!(matches!(outcomes[9], Err(Error::Remote { rank: 0, .. })));
+    }
+);
+
+mpi_test!(
+    [PAIRS[1]],
+    fn a_damaged_frame_fails_both_ends_and_writes_nothing() {
+        let Rank { comm, device, peer, first, .. } = join();
+        let x = device.upload(&noise(first.into(), MIB)).unwrap();
+        // The second send is the frame that announces the first chunk.
+        SENDS_UNTIL_DAMAGE.store(if first { 2 } else { 0 }, std::sync::atomic::Ordering::Relaxed);
+        let outcome = if first { comm.send(&x, peer, 0) } else { comm.recv(&x, peer, 0) };
+        assert!(outcome.unwrap_err().to_string().contains("damaged"));
+        assert_holds(&x, &noise(first.into(), MIB));
+        std::mem::forget(comm);
     }
 );

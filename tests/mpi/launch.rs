@@ -143,6 +143,9 @@ pub fn host_path() -> Path {
 /// The messages that this process has handed to MPI, and their bytes.
 pub static SENT: [AtomicUsize; 2] = [const { AtomicUsize::new(0) }; 2];
 
+/// If this is not 0, it counts the sends down, and the last loses all but its first byte.
+pub static SENDS_UNTIL_DAMAGE: AtomicUsize = AtomicUsize::new(0);
+
 /// Stands in front of MPI's own functions, as its profiling interface allows.
 macro_rules! counted {
     ($($name:ident $real:ident),*) => {$(
@@ -152,6 +155,8 @@ macro_rules! counted {
             assert!(allows_any_thread() || MAIN.get() == Some(&std::thread::current().id()));
             SENT[0].fetch_add(1, Relaxed);
             SENT[1].fetch_add(count as usize, Relaxed);
+            let before = SENDS_UNTIL_DAMAGE.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1));
+            let count = if before == Ok(1) { 1 } else { count };
             unsafe { ffi::$real(start, count, kind, to, tag, comm, request) }
         }
     )*};

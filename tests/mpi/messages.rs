@@ -348,3 +348,18 @@ mpi_test!(
         assert_same(&x.to_vec().unwrap(), &numbers);
     }
 );
+
+mpi_test!(
+    [Job { layer: Some("set gpus 2; set platform Unheard Of"), ..TWO }],
+    fn a_kernel_may_use_the_other_bytes_of_a_buffer_that_it_needs_to_itself() {
+        let Rank { comm, device, peer, .. } = join();
+        let x = device.alloc::<u8>(8).unwrap();
+        let receive = comm.irecv(&x.slice(..4).unwrap(), peer, 0).unwrap();
+        let kernel_on =
+            |range| unsafe { device.enqueue(&[], &[&x.slice(range).unwrap()], |_| Ok(())) };
+        kernel_on(4..8).unwrap().wait().unwrap();
+        assert!(matches!(kernel_on(3..8), Err(Error::InUse { .. })));
+        comm.send(&device.upload(&[1u8; 4]).unwrap(), peer, 0).unwrap();
+        receive.wait().unwrap();
+    }
+);

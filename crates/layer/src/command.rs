@@ -186,11 +186,13 @@ impl Pending {
             // The second marker waits for the first, and so fails with it.
             Err(_) if self.start.has_failed() => {}
             Err(error) => {
-                // Only an exit cancels. The program's exit handlers may still wait for the command.
-                if !matches!(error, Error::Cancelled) {
+                if matches!(error, Error::Cancelled) {
+                    // Only an exit cancels. The program's exit handlers may still wait for the command.
+                    counters::count_taken(0, Duration::ZERO);
+                } else {
                     counters::explain_failure(error);
+                    counters::count_passed(Reason::Failed, bytes);
                 }
-                counters::count_passed(Reason::Failed, bytes);
                 return match self.request.enqueue_in_driver(context, device, &self.start) {
                     Ok(command) => command.when_ended(|status| self.open(status)),
                     Err(code) => self.open(code),

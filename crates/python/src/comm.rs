@@ -1,6 +1,6 @@
 //! A communicator, and the requests of its messages.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use clferry::untyped::header::clferry_status;
 use clferry::untyped::{self, Caller, RankCollective, arithmetic};
@@ -15,24 +15,26 @@ use crate::wait;
 
 const CL_INVALID_OPERATION: i32 = -59;
 
-/// Its requests and its exchanges keep it alive.
+type OpenComm = Arc<DroppedWithoutGil<untyped::Comm>>;
+
+/// Its requests and its exchanges keep it alive. It holds `None` once it has been closed.
 #[pyclass(frozen, module = "clferry._native")]
-pub struct Comm(DroppedWithoutGil<untyped::Comm>);
+pub struct Comm(Mutex<Option<OpenComm>>);
 
 /// A place, its size in bytes, the rank and the tag at the other end, and what keeps the memory alive.
 type MessageEnd = (Place, usize, i32, i32, Py<PyAny>);
 
 impl Comm {
-    pub fn open(&self, py: Python<'_>) -> PyResult<&untyped::Comm> {
-        if self.0.is_closed() {
-            return Err(exception_for(
-                py,
-                CL_INVALID_OPERATION,
-                "the communicator has been closed".into(),
-            ));
-        }
-        self.0.check_usable().map_err(|error| exception(py, error))?;
-        Ok(&self.0)
+    fn state(&self) -> MutexGuard<'_, Option<OpenComm>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn open(&self, py: Python<'_>) -> PyResult<OpenComm> {
+        let open = self.state().clone().ok_or_else(|| {
+            exception_for(py, CL_INVALID_OPERATION, "the communicator has been closed".into())
+        })?;
+        open.check_usable().map_err(|error| exception(py, error))?;
+        Ok(open)
     }
 }
 
@@ -42,16 +44,22 @@ impl Comm {
     fn new(engine: &Engine, mpi: &Bound<'_, PyAny>, comm: &Bound<'_, PyAny>) -> PyResult<Self> {
         let (backend, constants) = (Box::new(Mpi4py::new(mpi, comm)), Mpi4py::constants(mpi)?);
         call(mpi.py(), || untyped::Comm::new(&engine.0, backend, constants))
-            .map(|comm| Self(DroppedWithoutGil::new(comm)))
+            .map(|comm| Self(Mutex::new(Some(Arc::new(DroppedWithoutGil::new(comm))))))
     }
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        self.0.check_thread().map_err(|error| exception(py, error))?;
-        gil::released(py, || {
-            self.0.close();
-            self.0.give_up();
-        });
+        let Some(open) = self.state().clone().filter(|_| !untyped::is_forked()) else {
+            return Ok(());
+        };
+        call(py, || open.check_thread().map(|()| open.close()))?;
+        self.give_up();
         Ok(())
+    }
+
+    /// Leaves without waiting for the other ranks, unless it has been closed.
+    fn give_up(&self) {
+        let open = self.state().take();
+        drop(open);
     }
 
     /// Starts a send, a receive or both, and returns a request for each that was given.
@@ -72,7 +80,11 @@ impl Comm {
         })?;
         let wrap = |(request, end): (_, Option<MessageEnd>)| {
             let owner = Mutex::new(Some(end?.4));
-            Some(Request { request, owner, _comm: comm.clone().unbind() })
+            Some(Request {
+                request: DroppedWithoutGil::new(request),
+                owner,
+                _comm: comm.clone().unbind(),
+            })
         };
         Ok(requests.into_iter().zip(ends).filter_map(wrap).collect())
     }
@@ -113,7 +125,7 @@ impl Comm {
 impl Drop for Comm {
     /// Closing is collective, so a drop only gives the communicator up.
     fn drop(&mut self) {
-        if !gil::is_exiting() && !self.0.is_closed() {
+        if !gil::is_exiting() && !untyped::is_forked() && self.state().is_some() {
             Python::attach(|py| {
                 let problem =
                     c"unclosed clferry.Communicator; use `with`, or call close() on all ranks";
@@ -131,7 +143,7 @@ impl Drop for Comm {
 
 #[pyclass(frozen, module = "clferry._native")]
 pub struct Request {
-    request: untyped::Request,
+    request: DroppedWithoutGil<untyped::Request>,
     /// What keeps the message's memory alive, until the message has been seen to end.
     owner: Mutex<Option<Py<PyAny>>>,
     _comm: Py<Comm>,

@@ -72,5 +72,6 @@ pub fn call<T: Send>(
     py: Python<'_>,
     function: impl FnOnce() -> clferry::Result<T> + Send,
 ) -> PyResult<T> {
-    crate::gil::released(py, function).map_err(|error| exception(py, error))
+    crate::gil::released(py, || clferry::untyped::panics_as_errors(function))
+        .map_err(|error| exception(py, error))
 }

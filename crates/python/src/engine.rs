@@ -63,6 +63,17 @@ impl Engine {
             .map(|engine| Self(DroppedWithoutGil::new(untyped::Engine::new(engine))))
     }
 
+    fn wait_for_host(
+        &self,
+        py: Python<'_>,
+        address: usize,
+        len: usize,
+        is_written: bool,
+    ) -> PyResult<()> {
+        let direction = if is_written { Direction::Write } else { Direction::Read };
+        call(py, || self.0.wait_for_host(address, len, direction))
+    }
+
     fn alloc_host(&self, py: Python<'_>, queue: usize, size: usize) -> PyResult<usize> {
         call(py, || {
             Ok(unsafe { self.0.alloc_host(with_exposed_provenance_mut(queue), size) }?

@@ -6,6 +6,7 @@
 use std::sync::OnceLock;
 
 use clferry::untyped::{Backend, Call, CallKind, Membership, MpiConstants};
+use pyo3::ffi;
 use pyo3::prelude::*;
 
 use crate::gil;
@@ -20,7 +21,14 @@ pub struct Mpi4py {
 /// MPI's errors are fatal here, as they are by default in C. Once Python is exiting, no call is made.
 fn or_abort<T: Default>(call: impl FnOnce(Python<'_>) -> PyResult<T>) -> T {
     let outcome = gil::attached(|py| {
-        call(py).unwrap_or_else(|error| {
+        // Python 3.11 collects garbage within any call. That could drop a communicator or an exchange, whose
+        // drop would wait for the very pump that makes this call.
+        let restarts_collector = py.version_info() < (3, 12) && unsafe { ffi::PyGC_Disable() } == 1;
+        let outcome = call(py);
+        if restarts_collector {
+            unsafe { ffi::PyGC_Enable() };
+        }
+        outcome.unwrap_or_else(|error| {
             error.print(py);
             std::process::abort()
         })

@@ -11,6 +11,7 @@ use crate::base::direction::Direction;
 use crate::base::error::{About, DESTINATION, Error, Result, SOURCE};
 use crate::base::units::add;
 use crate::core::Core;
+use crate::core::host::Named;
 use crate::core::moves::Move;
 use crate::driver::rect::Rect;
 use crate::driver::span::Span;
@@ -113,6 +114,7 @@ impl Extent {
             self.core.copy_host(
                 &self.region,
                 Span::new(data.as_mut_ptr().cast(), bytes),
+                Named::BySlice,
                 Direction::Read,
             )?;
             data.set_len(self.len);

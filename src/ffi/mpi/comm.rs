@@ -1,5 +1,7 @@
 //! A communicator, over the MPI that `libclferry_mpi` supplies.
 
+use cl3::error_codes::CL_SUCCESS;
+
 use crate::base::error::Result;
 use crate::ffi::boundary::{self, guard, reference, result};
 use crate::ffi::engine::clferry_engine;
@@ -32,11 +34,9 @@ pub unsafe extern "C" fn clferry_comm_create_over(
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn clferry_comm_destroy(comm: *mut clferry_comm) {
-    if let Some(open) = unsafe { comm.as_ref() } {
-        guard(|| {
-            open.close();
-            Ok(())
-        });
+    let Some(open) = (unsafe { comm.as_ref() }) else { return };
+    // Another thread's call leaves the communicator as it is.
+    if guard(|| open.check_thread().map(|()| open.close())) == CL_SUCCESS {
+        unsafe { boundary::destroy(comm) }
     }
-    unsafe { boundary::destroy(comm) }
 }

@@ -83,6 +83,12 @@ impl State {
         self.note_closed(rank);
     }
 
+    /// For a rank whose frames have stopped before its `Gone`, or make no sense.
+    pub fn note_cut_off(&mut self, rank: Rank, error: Error, collectives: u64) {
+        self.abort_lanes_with(Some(rank), &error);
+        self.note_gone(rank, error, collectives);
+    }
+
     /// Whether all other ranks have closed. They are watched one at a time, until one has not.
     fn is_alone(&mut self) -> bool {
         while self.closing.closed_in_a_row + 1 < self.size {
@@ -194,6 +200,9 @@ impl Endpoint {
         while self.mailbox.check_running().is_ok() && !is_flushed() && Instant::now() < deadline {
             self.poll(Poller::App);
         }
+        self.with_state(|state| {
+            state.outbox.rings.iter_mut().for_each(|rings| rings.abandon_backlogs(collectives))
+        });
         self.shut(&destroyed_error());
     }
 
@@ -203,7 +212,8 @@ impl Endpoint {
         self.with_state(|state| {
             state.closing.shut.get_or_insert_with(|| error.clone());
             state.abort_lanes_with(None, error);
-            state.loans.clear();
+            // A receiver may still be reading these slots, which other communicators share.
+            state.loans.drain().for_each(std::mem::forget);
         });
         polling::unregister(self);
     }

@@ -15,6 +15,7 @@ use crate::base::error::{Error, Result};
 use crate::base::sync::unique_id;
 use crate::wire::frame::{Frame, LaneId, Packet};
 use crate::wire::receipt::Receipt;
+use crate::wire::shm::rings::Rings;
 use crate::wire::{Rank, Tag, unexpected_packet};
 
 pub struct State {
@@ -121,6 +122,12 @@ impl State {
         let collect = |sender, bytes: &[u8]| frames.push((sender, Frame::decode(bytes)));
         let mut progressed = self.outbox.rings.as_mut().is_some_and(|rings| rings.poll(collect));
         frames.into_iter().for_each(|(sender, frame)| self.dispatch(sender, frame));
+        if let Some((rank, collectives)) =
+            self.outbox.rings.as_mut().and_then(Rings::take_abandoned)
+        {
+            let reason = "it has given up its communicator".into();
+            self.note_cut_off(rank, Error::Remote { rank, reason }, collectives);
+        }
         while let Some(frame) = self.outbox.to_self.pop_front() {
             self.dispatch(self.outbox.rank, Some(frame));
             progressed = true;
@@ -151,11 +158,7 @@ impl State {
             Some(Frame::Gone { reason, collectives }) => {
                 self.note_gone(sender, Error::Remote { rank: sender, reason }, collectives);
             }
-            None => {
-                let error = unexpected_packet(sender);
-                self.abort_lanes_with(Some(sender), &error);
-                self.note_gone(sender, error, 0);
-            }
+            None => self.note_cut_off(sender, unexpected_packet(sender), 0),
         }
     }
 

@@ -32,6 +32,10 @@ use super::shm::{Address, Descriptor, FdChannel};
 use super::staging::Staging;
 use crate::base::sync::{lock, unique_id};
 
+/// While MPI moves a chunk, one poll in this many offers the core to other ranks. Doing so at every poll
+/// costs long messages about 5%.
+const POLLS_PER_YIELD: u64 = 64;
+
 pub struct Endpoint {
     pub rank: Rank,
     pub size: Rank,
@@ -158,12 +162,12 @@ impl Endpoint {
     pub(super) fn poll(&self, poller: Poller) -> bool {
         match poller {
             Poller::App => {
-                self.app_polls.store(self.app_polls.load(SeqCst) + 1, SeqCst);
+                let polls = self.app_polls.fetch_add(1, SeqCst);
                 let may_pump = self.needs_mpi() && self.mailbox.may_pump_here();
                 let progressed = (may_pump && self.pump()) | self.with_state(State::poll);
                 // MPI moves a long chunk only while it is polled, and does not report that progress.
                 let is_streaming = may_pump && !self.mailbox.is_idle();
-                if is_streaming && !progressed {
+                if is_streaming && !progressed && polls.is_multiple_of(POLLS_PER_YIELD) {
                     thread::yield_now();
                 }
                 progressed || is_streaming

@@ -272,15 +272,16 @@ impl Mailbox {
         progressed
     }
 
-    /// Makes no MPI call from now on. The duplicate stays allocated.
+    /// Makes no MPI call from now on, so the app may finalise MPI. The duplicate stays allocated.
     pub fn shut(&self) {
         self.is_shut.store(true, SeqCst);
+        // Another thread may be in the middle of a pump.
+        drop(lock(&self.in_flight));
     }
 
     /// Frees the duplicate, once all ranks have finished with it.
     pub fn free(&self) {
         self.shut();
-        let _no_other_pump = lock(&self.in_flight);
         self.backend.free();
     }
 }

@@ -52,6 +52,8 @@ struct Memory {
 struct Ring<'a> {
     written: &'a AtomicU64,
     read: &'a AtomicU64,
+    /// One more than the sender's parting number, once it has left with frames that did not fit.
+    abandoned: &'a AtomicU64,
     start: *mut u8,
     len: usize,
 }
@@ -70,11 +72,11 @@ impl Memory {
         // SAFETY: both places are below `ranks`, so this lies within `Rings::memory_len`. The counters
         // are aligned, and all ranks use them only as atomics.
         unsafe {
-            let counter = |index: usize| {
-                AtomicU64::from_ptr(self.mapping.start().add(index * COUNTER_LEN).cast())
-            };
+            let counters = self.mapping.start().add(2 * number * COUNTER_LEN);
+            let [written, abandoned, read] = [0, size_of::<u64>(), COUNTER_LEN]
+                .map(|offset| AtomicU64::from_ptr(counters.add(offset).cast()));
             let start = self.mapping.start().add(counters_len(self.ranks) + number * len);
-            Ring { written: counter(2 * number), read: counter(2 * number + 1), start, len }
+            Ring { written, read, abandoned, start, len }
         }
     }
 }
@@ -174,6 +176,24 @@ impl Rings {
         if let Some(place) = self.places.get(&rank) {
             self.backlogs.remove(place);
         }
+    }
+
+    /// Drops what has not been sent, and leaves a number for each rank that misses something.
+    pub fn abandon_backlogs(&mut self, parting: u64) {
+        for (receiver, _) in self.backlogs.drain() {
+            self.memory.ring(self.place, receiver).abandoned.store(parting + 1, Release);
+        }
+    }
+
+    /// A rank that has abandoned its backlog, once all that it wrote has been read, and its number.
+    pub fn take_abandoned(&mut self) -> Option<(Rank, u64)> {
+        self.senders.iter().find_map(|sender| {
+            let ring = self.memory.ring(sender.place, self.place);
+            let parting = ring.abandoned.load(Acquire).checked_sub(1)?;
+            (ring.written.load(Acquire) == ring.read.load(Relaxed)).then_some(())?;
+            ring.abandoned.store(0, Relaxed);
+            Some((sender.rank, parting))
+        })
     }
 
     /// Sends what waits, delivers the frames that have arrived, and says whether any byte moved.
