@@ -5,14 +5,14 @@ use std::ptr::{null, null_mut};
 use std::time::Duration;
 
 use cl_sys::{CL_COMPLETE, CL_INVALID_OPERATION};
-use clferry::untyped::header::{CLFERRY_CUDA, CLFERRY_MAX, CLFERRY_UINT32};
+use clferry::untyped::header::{CLFERRY_MAX, CLFERRY_UINT32};
 use itertools::iproduct;
 
 use crate::c_api::*;
 use crate::launch::*;
 use crate::support::app::*;
 #[cfg(feature = "cuda")]
-use crate::support::cuda::{CudaApp, Style, cuda_tell};
+use crate::support::cuda::{CudaApp, Style, cuda_tell, on_stand_in};
 use crate::support::places::*;
 use crate::support::*;
 
@@ -73,6 +73,7 @@ struct App {
     comm: CComm,
     ferry: Ferry,
     queues: [AppContext; 2],
+    scratch: Owned,
 }
 
 /// Waits for work that has been started, and gives its code.
@@ -82,8 +83,8 @@ impl App {
     fn new() -> Self {
         let (ferry, device) = (Ferry::new(&[]), raw_devices()[0]);
         let earlier = AppContext::new(&[device], 0);
-        let later = earlier.sibling(device);
-        Self { comm: CComm::new(&ferry, &world()), ferry, queues: [earlier, later] }
+        let (later, scratch) = (earlier.sibling(device), earlier.buffer(0, &[0]));
+        Self { comm: CComm::new(&ferry, &world()), ferry, queues: [earlier, later], scratch }
     }
 
     fn memory(&self, kind: Kind, data: &[u8]) -> Memory {
@@ -107,9 +108,12 @@ impl App {
             Memory::OpenCl(mem) => Place(queue, mem.0, null(), 0),
             Memory::Host(bytes) => Place(queue, null_mut(), bytes.cast(), 0),
             #[cfg(feature = "cuda")]
-            Memory::Cuda(apps) => {
-                Place(apps[turn].stream, CLFERRY_CUDA as Raw, apps[0].address as _, 0)
-            }
+            Memory::Cuda(apps) => Place(
+                apps[turn].stream,
+                clferry::untyped::header::CLFERRY_CUDA as Raw,
+                apps[0].address as _,
+                0,
+            ),
         }
     }
 
@@ -122,22 +126,21 @@ impl App {
         }
     }
 
-    /// Makes the earlier work's queue busy, and its stream too. The result lets them go on.
+    /// Makes the earlier work's queue busy, and its stream too if that is the stand-in's. The result lets
+    /// them go on.
+    #[cfg_attr(not(feature = "cuda"), allow(unused_variables))]
     fn hold(&self, shared: &Memory) -> impl FnOnce() + Send + use<> {
         let (queue, gate) = (&self.queues[0], self.queues[0].user_event());
-        queue.fill(&queue.buffer(0, &[0]), 1, 0, Some(&gate));
-        let is_cuda = self.place(shared, 0).1.addr() == CLFERRY_CUDA;
+        queue.fill(&self.scratch, 1, 0, Some(&gate));
         #[cfg(feature = "cuda")]
-        if let Memory::Cuda(apps) = shared {
+        if let (Memory::Cuda(apps), true) = (shared, on_stand_in()) {
             apps[0].begin_held_upload(LEN, &[0]);
         }
         move || {
             std::thread::sleep(Duration::from_millis(3));
             gate.set(CL_COMPLETE);
-            if is_cuda {
-                #[cfg(feature = "cuda")]
-                cuda_tell("clear");
-            }
+            #[cfg(feature = "cuda")]
+            on_stand_in().then(|| cuda_tell("clear"));
         }
     }
 

@@ -45,7 +45,7 @@ pub struct Status {
 #[must_use = "only a wait tells whether the message has arrived"]
 pub struct Request<'a> {
     pub(super) message: Message,
-    pub(super) communicator: PhantomData<Rc<&'a ()>>,
+    pub(super) communicator: PhantomData<&'a Rc<()>>,
 }
 
 /// A message's job and its lane. It may outlive its communicator.

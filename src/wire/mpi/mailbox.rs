@@ -84,6 +84,9 @@ impl Drop for ChunkTag {
     }
 }
 
+/// Takes a frame's sender and its bytes.
+type Deliver<'a> = &'a mut dyn FnMut(Rank, &[u8]);
+
 /// What a round of pumping came to.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Pumped {
@@ -207,7 +210,7 @@ impl Mailbox {
 
     /// Starts the calls that have been posted, and tests some of those in flight. With `deliver`, it also
     /// receives frames, each sender's in order. Only a thread that `may_pump_here` calls this.
-    pub fn pump(&self, deliver: Option<&mut dyn FnMut(Rank, &[u8])>) -> Pumped {
+    pub fn pump(&self, deliver: Option<Deliver<'_>>) -> Pumped {
         let Ok(mut in_flight) = self.in_flight.try_lock() else { return Pumped::Nothing };
         if self.is_shut() || !self.backend.is_running() {
             return Pumped::MpiHasEnded;
@@ -241,11 +244,7 @@ impl Mailbox {
         any
     }
 
-    fn receive_frames(
-        &self,
-        in_flight: &mut InFlight,
-        deliver: &mut dyn FnMut(Rank, &[u8]),
-    ) -> bool {
+    fn receive_frames(&self, in_flight: &mut InFlight, deliver: Deliver<'_>) -> bool {
         // Only the pumping thread receives frames, so the receive gets the frame that was probed.
         let probed = self.backend.probe(FRAME_TAG);
         if let Some((sender, len)) = probed {
@@ -260,9 +259,8 @@ impl Mailbox {
         let mut progressed = probed.is_some();
         in_flight.frames.retain(|&sender, queue| {
             // SAFETY: a request stays in the queue only until it has been seen to end.
-            while let Some((_, frame)) =
-                queue.pop_front_if(|(request, _)| unsafe { self.backend.test(*request) })
-            {
+            let has_ended = |(request, _): &mut (u64, _)| unsafe { self.backend.test(*request) };
+            while let Some((_, frame)) = queue.pop_front_if(has_ended) {
                 deliver(sender, &frame);
                 self.unfinished.fetch_sub(1, SeqCst);
                 progressed = true;
