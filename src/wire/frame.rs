@@ -76,6 +76,15 @@ pub enum Packet {
     },
 }
 
+/// `Path` is public, and serde is no part of the API.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Path")]
+enum PathInFrame {
+    Network,
+    SharedRing,
+    SharedDevice,
+}
+
 /// Where the bytes of a chunk are. The receiver returns a `loan` once it has written the chunk.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Carrier {
@@ -87,7 +96,13 @@ pub enum Carrier {
     /// In an MPI message with this tag.
     Network { len: usize, tag: i32 },
     /// In one of the sender's slots.
-    Shared { len: usize, path: Path, index: usize, loan: u64 },
+    Shared {
+        len: usize,
+        #[serde(with = "PathInFrame")]
+        path: Path,
+        index: usize,
+        loan: u64,
+    },
 }
 
 impl Carrier {
@@ -110,6 +125,7 @@ pub struct Signature {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Terms {
     /// The most direct path that it allows.
+    #[serde(with = "PathInFrame")]
     pub path: Path,
     /// The longest chunk that it takes over the network.
     pub max_chunk: usize,
@@ -119,6 +135,7 @@ pub struct Terms {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct SharedSlots {
+    #[serde(with = "PathInFrame")]
     pub path: Path,
     /// The name under which the descriptor was passed.
     pub descriptor: u64,

@@ -27,6 +27,9 @@ pub type Rank = i32;
 /// The app's tags are those of MPI. Negative tags are ours, and no wildcard accepts them.
 pub type Tag = i64;
 
+/// The tags below this one are those of exchanges.
+pub const COLLECTIVE_TAG: Tag = -1;
+
 /// One direction of a way to another rank.
 pub trait Wire: Send + Sync {
     fn path(&self) -> Path;
@@ -42,7 +45,7 @@ pub trait Wire: Send + Sync {
     fn slot_for(&self, chunk: &Arrival) -> Result<Option<WireSlot>>;
 
     /// Posts the receive of a chunk. Once the receipt is done, the bytes are in the slot.
-    fn receive(&self, chunk: &mut Arrival, slot: &WireSlot) -> Result<Receipt>;
+    fn receive(&self, lane: &Lane, chunk: &mut Arrival, slot: &WireSlot) -> Result<Receipt>;
 }
 
 /// The error for a packet that the protocol does not allow at this point.

@@ -134,7 +134,7 @@ impl<'a> Receiver<'a> {
         if !is_on_heap {
             pin(self.task, &slot, cargo);
         }
-        await_receipt(self.task, self.lane, wire.receive(&mut chunk, &slot)?).await?;
+        await_receipt(self.task, self.lane, wire.receive(self.lane, &mut chunk, &slot)?).await?;
         copy_wire_slot(self.task, cargo, start, &slot, self.device_route.as_ref()).await
     }
 

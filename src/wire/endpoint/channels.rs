@@ -12,10 +12,8 @@ use super::dispatch::{Stage, State};
 use super::lane::{Envelope, Lane, Pattern};
 use crate::base::error::Error;
 use crate::wire::frame::{Frame, LaneId};
-use crate::wire::{Rank, Tag};
-
-/// The tags below this one are those of channels.
-pub const COLLECTIVE_TAG: Tag = -1;
+use crate::wire::mpi::duplex::Duplex;
+use crate::wire::{COLLECTIVE_TAG, Rank, Tag};
 
 #[derive(Default)]
 pub struct Channels {
@@ -117,7 +115,12 @@ impl Endpoint {
             }
             lanes
         });
-        [Lane::new(self, send, Some(envelope)), Lane::new(self, receive, None)]
+        let mut lanes = [Lane::new(self, send, Some(envelope)), Lane::new(self, receive, None)];
+        if !self.shares_memory_with(peer) {
+            let duplex = Arc::new(Duplex::new(&self.mailbox));
+            lanes.iter_mut().for_each(|lane| lane.duplex = Some(duplex.clone()));
+        }
+        lanes
     }
 
     /// Fails the step that is under way, and all later steps of the neighbour's.

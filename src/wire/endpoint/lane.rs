@@ -7,12 +7,13 @@ use std::sync::{Arc, OnceLock};
 use std::task::Poll;
 
 use super::Endpoint;
-pub use super::channels::COLLECTIVE_TAG;
 use super::dispatch::LaneState;
+use crate::base::direction::Direction;
 use crate::base::error::{Error, Result};
 use crate::base::sync::{lock, unique_id};
 use crate::wire::frame::{Carrier, LaneId, Packet};
-use crate::wire::mpi::mailbox::CHUNK_TAGS;
+use crate::wire::mpi::duplex::Duplex;
+use crate::wire::mpi::mailbox::{CHUNK_TAGS, Posted};
 use crate::wire::receipt::Receipt;
 use crate::wire::{Rank, Tag, unexpected_packet};
 
@@ -37,6 +38,8 @@ pub struct Lane {
     id: LaneId,
     envelope: OnceLock<Envelope>,
     is_closed: AtomicBool,
+    /// The two lanes of a step over the network share this.
+    pub(super) duplex: Option<Arc<Duplex>>,
 }
 
 impl Endpoint {
@@ -53,7 +56,7 @@ impl Endpoint {
 impl Lane {
     pub(super) fn new(endpoint: &Arc<Endpoint>, id: LaneId, envelope: Option<Envelope>) -> Self {
         let envelope = envelope.map_or_else(OnceLock::new, OnceLock::from);
-        Self { endpoint: endpoint.clone(), id, envelope, is_closed: false.into() }
+        Self { endpoint: endpoint.clone(), id, envelope, is_closed: false.into(), duplex: None }
     }
 
     /// A receive knows its envelope once it has awaited [`Self::matched`].
@@ -67,6 +70,14 @@ impl Lane {
 
     pub fn send(&self, packet: Packet) -> Result<Receipt> {
         self.endpoint.with_state(|state| state.send(self.id, packet))
+    }
+
+    /// Posts the MPI call that reads a chunk's slot, or writes it.
+    pub fn post_chunk(&self, direction: Direction, call: Posted) {
+        match &self.duplex {
+            Some(duplex) => duplex.post(direction, call),
+            None => self.endpoint.mailbox.post_all([call]),
+        }
     }
 
     /// Sends a chunk, and keeps `lent` until the receiver has returned the loan.
@@ -169,6 +180,7 @@ impl Lane {
     /// Tells the other end of a failure, and drops whatever still comes. Only the first call counts.
     pub fn close(&self, outcome: Result<(), &Error>) {
         if !self.is_closed.swap(true, Relaxed) {
+            self.duplex.iter().for_each(|duplex| duplex.end_pairing());
             self.endpoint.with_state(|state| state.close(self.id, outcome));
         }
     }
@@ -191,7 +203,7 @@ impl Drop for Lane {
 
 /// A chunk that has been announced. Dropping it lets the sender have its slot back.
 pub struct Arrival {
-    pub endpoint: Arc<Endpoint>,
+    endpoint: Arc<Endpoint>,
     pub sender: Rank,
     carrier: Carrier,
     is_released: bool,

@@ -10,7 +10,7 @@ use crate::base::sync::lock;
 use crate::wire::Rank;
 use crate::wire::frame::{Carrier, Frame, Packet};
 use crate::wire::mpi::backend::CallKind;
-use crate::wire::mpi::mailbox::{CHUNK_TAGS, Mailbox};
+use crate::wire::mpi::mailbox::{CHUNK_TAGS, Mailbox, Posted};
 use crate::wire::receipt::Receipt;
 use crate::wire::shm::FdChannel;
 use crate::wire::shm::rings::Rings;
@@ -107,7 +107,7 @@ impl Outbox {
                     && CHUNK_TAGS.contains(&tag)
                     && let Ok(slot) = WireSlot::on_heap(len)
                 {
-                    self.mailbox.receive_chunk(sender, tag, slot);
+                    self.mailbox.post_all([Posted::chunk_receive(sender, tag, slot).0]);
                 }
             }
         }

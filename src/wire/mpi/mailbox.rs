@@ -40,7 +40,8 @@ pub struct Mailbox {
     chunk_tags: Arc<Mutex<ChunkTags>>,
 }
 
-struct Posted {
+/// A call, and the memory that it uses.
+pub struct Posted {
     call: Call,
     // Fields drop in this order, so the memory is free by the time the receipt is done.
     _memory: Box<dyn Send>,
@@ -49,6 +50,30 @@ struct Posted {
 
 // SAFETY: the call points only into the memory, which may go to any thread.
 unsafe impl Send for Posted {}
+
+impl Posted {
+    /// # Safety
+    /// As for [`Mailbox::post`].
+    unsafe fn new(call: Call, memory: impl Send + 'static) -> (Self, Receipt) {
+        let (receipt, _outstanding) = Receipt::new();
+        (Self { call, _memory: Box::new(memory), _outstanding }, receipt)
+    }
+
+    /// The send is synchronous, so that a fast sender cannot flood a slow receiver.
+    pub fn chunk_send(to: Rank, tag: ChunkTag, slot: WireSlot) -> (Self, Receipt) {
+        let send = Call::new(CallKind::SynchronousSend, slot.len());
+        let call = Call { peer: to, tag: tag.number, src: slot.span().start(), ..send };
+        // SAFETY: the call uses the slot's bytes, and the slot is not free until the call has ended.
+        unsafe { Self::new(call, (slot, tag)) }
+    }
+
+    pub fn chunk_receive(from: Rank, tag: i32, slot: WireSlot) -> (Self, Receipt) {
+        let receive = Call::new(CallKind::Receive, slot.len());
+        let call = Call { peer: from, tag, dst: slot.span().start(), ..receive };
+        // SAFETY: as above.
+        unsafe { Self::new(call, slot) }
+    }
+}
 
 #[derive(Default)]
 struct InFlight {
@@ -147,11 +172,20 @@ impl Mailbox {
     /// The call uses only bytes that `memory` keeps in place. Nothing else writes them until the receipt
     /// is done, or reads those that the call writes.
     pub unsafe fn post(&self, call: Call, memory: impl Send + 'static) -> Receipt {
-        let (receipt, _outstanding) = Receipt::new();
-        self.unfinished.fetch_add(1, SeqCst);
-        self.collectives.fetch_add(call.kind.is_collective().into(), SeqCst);
-        lock(&self.posted).push(Posted { call, _memory: Box::new(memory), _outstanding });
+        // SAFETY: the caller's promise.
+        let (posted, receipt) = unsafe { Posted::new(call, memory) };
+        self.post_all([posted]);
         receipt
+    }
+
+    /// One pump starts all of these, in this order.
+    pub fn post_all(&self, calls: impl IntoIterator<Item = Posted>) {
+        let mut all_posted = lock(&self.posted);
+        for posted in calls {
+            self.unfinished.fetch_add(1, SeqCst);
+            self.collectives.fetch_add(posted.call.kind.is_collective().into(), SeqCst);
+            all_posted.push(posted);
+        }
     }
 
     /// `kind` is `Send` or `SynchronousSend`.
@@ -172,21 +206,6 @@ impl Mailbox {
             limit,
         })?;
         Ok(ChunkTag { number, tags: self.chunk_tags.clone() })
-    }
-
-    /// The send is synchronous, so that a fast sender cannot flood a slow receiver.
-    pub fn send_chunk(&self, to: Rank, tag: ChunkTag, slot: WireSlot) -> Receipt {
-        let send = Call::new(CallKind::SynchronousSend, slot.len());
-        let call = Call { peer: to, tag: tag.number, src: slot.span().start(), ..send };
-        // SAFETY: the call uses the slot's bytes, and the slot is not free until the call has ended.
-        unsafe { self.post(call, (slot, tag)) }
-    }
-
-    pub fn receive_chunk(&self, from: Rank, tag: i32, slot: WireSlot) -> Receipt {
-        let receive = Call::new(CallKind::Receive, slot.len());
-        let call = Call { peer: from, tag, dst: slot.span().start(), ..receive };
-        // SAFETY: as above.
-        unsafe { self.post(call, slot) }
     }
 
     /// How many of MPI's collectives have been posted.

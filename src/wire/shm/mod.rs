@@ -58,7 +58,7 @@ impl Wire for SharedWire {
         slot.map(Some).ok_or_else(|| unexpected_packet(chunk.sender))
     }
 
-    fn receive(&self, _: &mut Arrival, _: &WireSlot) -> Result<Receipt> {
+    fn receive(&self, _: &Lane, _: &mut Arrival, _: &WireSlot) -> Result<Receipt> {
         Ok(Receipt::default())
     }
 }

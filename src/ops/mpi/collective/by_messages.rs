@@ -20,9 +20,10 @@ use crate::planner::chunks::share;
 use crate::route::pipeline::join_isolated;
 use crate::route::remote::cargo::Cargo;
 use crate::route::task::Task;
+use crate::wire::COLLECTIVE_TAG;
 use crate::wire::Rank;
 use crate::wire::endpoint::Endpoint;
-use crate::wire::endpoint::lane::{COLLECTIVE_TAG, Envelope, Lane, Pattern};
+use crate::wire::endpoint::lane::{Envelope, Lane, Pattern};
 
 /// Below this, a handshake with each rank costs more than MPI's copies.
 const MIN_PART: usize = 256 * KIB;
