@@ -2,7 +2,7 @@
 
 /// What work does to the memory that is named beside this value. A source is read, and a destination
 /// is written.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Default)]
 #[doc(hidden)]
 pub enum Direction {
     #[default]

@@ -99,7 +99,7 @@ pub fn look_for_relay(queue: Raw, request: &Request) {
         return;
     };
     let mut reads = lock(&READS);
-    if !request.is_write {
+    if !request.direction.is_write() {
         reads.rotate_right(1);
         reads[0] = [host, bytes, context as usize];
     } else if let Some(read) = reads.iter_mut().find(|read| read[..2] == [host, bytes]) {

@@ -11,6 +11,7 @@ use opencl_sys::*;
 use crate::threshold::Blocking;
 use crate::transfer::Request;
 use crate::{Raw, counters, engine, lock, objects, reads_and_writes, store, threshold};
+use clferry::untyped::Direction;
 use clferry::untyped::layer::summary::Reason;
 
 /// The objects that we have filled, each with the flags that the driver would have reported.
@@ -44,7 +45,7 @@ unsafe fn create_and_fill(
             .then(|| info!(clGetContextInfo(context, CL_CONTEXT_DEVICES) -> usize))
             .flatten()
             .ok_or(Reason::Unusual)?;
-        let whole = Request::linear(null_mut(), 0, size, host, true);
+        let whole = Request::linear(null_mut(), 0, size, host, Direction::Write);
         let device = whole.worthwhile_on(context, id as Raw, Blocking::Yes)?;
         let mem = create(flags & !CL_MEM_COPY_HOST_PTR, null_mut(), null_mut());
         if mem.is_null() {
@@ -100,7 +101,7 @@ unsafe extern "C" fn clCreateBuffer(
     code: *mut i32,
 ) -> Raw {
     let create = |flags, host, code| next!(clCreateBuffer(context, flags, size, host, code));
-    let describe = |mem| Some(Request::linear(mem, 0, size, host, true));
+    let describe = |mem| Some(Request::linear(mem, 0, size, host, Direction::Write));
     unsafe { create_and_fill(context, (flags, size, host, code), create, describe) }
 }
 
@@ -118,7 +119,7 @@ unsafe extern "C" fn clCreateBufferWithProperties(
     if unsafe { properties.as_ref() }.is_some_and(|&first| first != 0) {
         return create(flags, host, code);
     }
-    let describe = |mem| Some(Request::linear(mem, 0, size, host, true));
+    let describe = |mem| Some(Request::linear(mem, 0, size, host, Direction::Write));
     unsafe { create_and_fill(context, (flags, size, host, code), create, describe) }
 }
 
@@ -144,7 +145,8 @@ unsafe extern "C" fn clCreateImage(
         return create(flags, host, code);
     };
     let size = region.into_iter().fold(pixel_size, usize::saturating_mul);
-    let describe = |mem| reads_and_writes::pixels(mem, [0; 3], region, [0; 2], host, true);
+    let describe =
+        |mem| reads_and_writes::pixels(mem, [0; 3], region, [0; 2], host, Direction::Write);
     unsafe { create_and_fill(context, (flags, size, host, code), create, describe) }
 }
 

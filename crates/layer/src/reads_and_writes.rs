@@ -1,6 +1,7 @@
 //! The six functions that read and write buffers, rectangles and images. Each describes its arguments
 //! as a `Request`.
 
+use clferry::untyped::Direction;
 use opencl_sys::cl_icd::cl_icd_dispatch;
 use opencl_sys::*;
 
@@ -21,19 +22,19 @@ type Source = *const std::ffi::c_void;
 
 /// A read and its write differ only in the type of their host pointer.
 trait HostPointer {
-    const IS_WRITE: bool;
+    const DIRECTION: Direction;
     fn raw(self) -> Raw;
 }
 
 impl HostPointer for Raw {
-    const IS_WRITE: bool = false;
+    const DIRECTION: Direction = Direction::Read;
     fn raw(self) -> Raw {
         self
     }
 }
 
 impl HostPointer for Source {
-    const IS_WRITE: bool = true;
+    const DIRECTION: Direction = Direction::Write;
     fn raw(self) -> Raw {
         self.cast_mut()
     }
@@ -42,9 +43,9 @@ impl HostPointer for Source {
 /// A closure that calls the read or the write of a pair.
 macro_rules! pass_on {
     ($read:ident | $write:ident, $($arg:expr),*) => {
-        || match P::IS_WRITE {
-            false => next!($read($($arg),*)),
-            true => next!($write($($arg),*)),
+        || match P::DIRECTION {
+            Direction::Read => next!($read($($arg),*)),
+            Direction::Write => next!($write($($arg),*)),
         }
     };
 }
@@ -66,9 +67,9 @@ unsafe extern "C" fn buffer<P: HostPointer>(
     event: *mut Raw,
 ) -> i32 {
     let host = host.raw();
-    let command_type = if P::IS_WRITE { CL_COMMAND_WRITE_BUFFER } else { CL_COMMAND_READ_BUFFER };
+    let command_type = if P::DIRECTION { CL_COMMAND_WRITE_BUFFER } else { CL_COMMAND_READ_BUFFER };
     Command { command_type, queue, blocking, wait_count, wait_list, event }.run(
-        Some(Request::linear(mem, offset, size, host, P::IS_WRITE)),
+        Some(Request::linear(mem, offset, size, host, P::DIRECTION)),
         pass_on! {
             clEnqueueReadBuffer | clEnqueueWriteBuffer,
             queue, mem, blocking, offset, size, host, wait_count, wait_list, event
@@ -100,11 +101,11 @@ unsafe extern "C" fn rect<P: HostPointer>(
             region: region?,
             in_mem: Layout { origin: origin?, row_pitch, slice_pitch },
             in_host: Layout { origin: host_origin?, row_pitch: host_row, slice_pitch: host_slice },
-            ..Request::linear(mem, 0, 0, host, P::IS_WRITE)
+            ..Request::linear(mem, 0, 0, host, P::DIRECTION)
         })
     };
     let command_type =
-        if P::IS_WRITE { CL_COMMAND_WRITE_BUFFER_RECT } else { CL_COMMAND_READ_BUFFER_RECT };
+        if P::DIRECTION { CL_COMMAND_WRITE_BUFFER_RECT } else { CL_COMMAND_READ_BUFFER_RECT };
     Command { command_type, queue, blocking, wait_count, wait_list, event }.run(
         describe(),
         pass_on! {
@@ -131,9 +132,9 @@ unsafe extern "C" fn image<P: HostPointer>(
     let host = host.raw();
     let describe = || {
         let [origin, region] = [origin, region].map(|start| unsafe { triple(start) });
-        pixels(mem, origin?, region?, [row_pitch, slice_pitch], host, P::IS_WRITE)
+        pixels(mem, origin?, region?, [row_pitch, slice_pitch], host, P::DIRECTION)
     };
-    let command_type = if P::IS_WRITE { CL_COMMAND_WRITE_IMAGE } else { CL_COMMAND_READ_IMAGE };
+    let command_type = if P::DIRECTION { CL_COMMAND_WRITE_IMAGE } else { CL_COMMAND_READ_IMAGE };
     Command { command_type, queue, blocking, wait_count, wait_list, event }.run(
         describe(),
         pass_on! {
@@ -152,7 +153,7 @@ pub fn pixels(
     region: [usize; 3],
     [row_pitch, slice_pitch]: [usize; 2],
     host: Raw,
-    is_write: bool,
+    direction: Direction,
 ) -> Option<Request> {
     let pitches_are_plain = match info!(clGetMemObjectInfo(mem, CL_MEM_TYPE) -> u32)? {
         CL_MEM_OBJECT_IMAGE3D | CL_MEM_OBJECT_IMAGE2D_ARRAY => true,
@@ -170,6 +171,6 @@ pub fn pixels(
         in_mem: Layout { origin, ..Layout::default() },
         in_host: Layout { origin: [0; 3], row_pitch, slice_pitch },
         pixel_size: Some(pixel_size),
-        ..Request::linear(mem, 0, 0, host, is_write)
+        ..Request::linear(mem, 0, 0, host, direction)
     })
 }

@@ -9,6 +9,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use clferry::Device;
+use clferry::untyped::Direction;
 use clferry::untyped::layer;
 use opencl_sys::{CL_DEVICE_TYPE, CL_DEVICE_TYPE_CPU, CL_SUCCESS, CL_TRUE};
 
@@ -33,8 +34,8 @@ const MARGIN: f64 = 1.3;
 
 static ALWAYS: LazyLock<bool> = LazyLock::new(|| summary::is_set(summary::ALWAYS));
 
-/// What is known for each device, and whether the call writes.
-static TIMINGS: Mutex<BTreeMap<(usize, bool), Timing>> = Mutex::new(BTreeMap::new());
+/// What is known for each device, and each direction.
+static TIMINGS: Mutex<BTreeMap<(usize, Direction), Timing>> = Mutex::new(BTreeMap::new());
 
 #[derive(Clone, Copy)]
 enum Timing {
@@ -66,7 +67,7 @@ pub fn device_if_quicker(
     context: Raw,
     device: Raw,
     bytes: usize,
-    is_write: bool,
+    direction: Direction,
     blocking: Blocking,
 ) -> Result<Device, Reason> {
     static SEEN: AtomicUsize = AtomicUsize::new(0);
@@ -84,7 +85,7 @@ pub fn device_if_quicker(
             return Err(Reason::NotStarted);
         }
     }
-    let key = (device as usize, is_write);
+    let key = (device as usize, direction);
     let known = lock(&TIMINGS).get(&key).copied();
     let least = match (known, blocking) {
         (Some(Timing::Least(least)), _) => least,
@@ -105,7 +106,7 @@ fn adopt(context: Raw, device: Raw) -> Result<Device, Reason> {
     unsafe { engine::get()?.adopt_device(context, device) }.or(Err(Reason::Failed))
 }
 
-fn measure_in_background(context: Raw, key: (usize, bool)) {
+fn measure_in_background(context: Raw, key: (usize, Direction)) {
     lock(&TIMINGS).entry(key).or_insert(Timing::InBackground);
     let context = ContextReference::new(context);
     let measure = move || match adopt(context.raw(), key.0 as Raw) {
@@ -121,15 +122,15 @@ fn measure_in_background(context: Raw, key: (usize, bool)) {
 }
 
 /// A device that cannot be adopted gets 0, so that its calls go on to report the failure.
-fn measure_and_remember(context: Raw, key @ (device, is_write): (usize, bool)) -> usize {
+fn measure_and_remember(context: Raw, key @ (device, direction): (usize, Direction)) -> usize {
     let device = adopt(context, device as Raw);
-    let least = device.map_or(0, |device| measure(&device, is_write).unwrap_or(usize::MAX));
+    let least = device.map_or(0, |device| measure(&device, direction).unwrap_or(usize::MAX));
     remember(key, Timing::Least(least));
     least
 }
 
 /// The first size that has been measured stays.
-fn remember(key: (usize, bool), timing: Timing) {
+fn remember(key: (usize, Direction), timing: Timing) {
     let mut all = lock(&TIMINGS);
     if !matches!(all.get(&key), Some(Timing::Least(_))) {
         all.insert(key, timing);
@@ -137,7 +138,7 @@ fn remember(key: (usize, bool), timing: Timing) {
 }
 
 /// The least of `SIZES` at which clferry wins, in a queue and a buffer of our own.
-fn measure(device: &Device, is_write: bool) -> Option<usize> {
+fn measure(device: &Device, direction: Direction) -> Option<usize> {
     let (context, id) = (device.raw_context(), device.raw_device());
     let queue = next!(clCreateCommandQueue(context, id, 0, null_mut()));
     (!queue.is_null()).then_some(())?;
@@ -146,8 +147,8 @@ fn measure(device: &Device, is_write: bool) -> Option<usize> {
         let (mem, mut host) = (buffer.raw(), vec![1; size]);
         let theirs = best_time(|| {
             let host = host.as_mut_ptr().cast();
-            let code = match is_write {
-                true => next!(clEnqueueWriteBuffer(
+            let code = match direction {
+                Direction::Write => next!(clEnqueueWriteBuffer(
                     queue,
                     mem,
                     CL_TRUE,
@@ -158,7 +159,7 @@ fn measure(device: &Device, is_write: bool) -> Option<usize> {
                     null(),
                     null_mut()
                 )),
-                false => next!(clEnqueueReadBuffer(
+                Direction::Read => next!(clEnqueueReadBuffer(
                     queue,
                     mem,
                     CL_TRUE,
@@ -173,7 +174,7 @@ fn measure(device: &Device, is_write: bool) -> Option<usize> {
             code == CL_SUCCESS && next!(clFinish(queue)) == CL_SUCCESS
         });
         let ours = best_time(|| {
-            if is_write { buffer.write(&host) } else { buffer.read(&mut host) }.is_ok()
+            if direction.is_write() { buffer.write(&host) } else { buffer.read(&mut host) }.is_ok()
         });
         theirs.zip(ours).is_some_and(|(theirs, ours)| ours.mul_f64(MARGIN) < theirs)
     };

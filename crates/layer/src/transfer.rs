@@ -45,7 +45,8 @@ impl Layout {
 pub struct Request {
     pub mem: usize,
     pub host: usize,
-    pub is_write: bool,
+    /// What happens to the memory object.
+    pub direction: Direction,
     /// In bytes, rows and slices. It has no zero.
     pub region: [usize; 3],
     /// For an image, the first axis counts pixels, and the pitches are 0.
@@ -57,11 +58,11 @@ pub struct Request {
 
 impl Request {
     /// `size` bytes at `offset` of a buffer.
-    pub fn linear(mem: Raw, offset: usize, size: usize, host: Raw, is_write: bool) -> Self {
+    pub fn linear(mem: Raw, offset: usize, size: usize, host: Raw, direction: Direction) -> Self {
         Self {
             mem: mem as usize,
             host: host as usize,
-            is_write,
+            direction,
             region: [size, 1, 1],
             in_mem: Layout { origin: [offset, 0, 0], ..Layout::default() },
             in_host: Layout::default(),
@@ -86,7 +87,7 @@ impl Request {
         if pinned::contains(context, device, self.host) {
             return Err(Reason::Pinned);
         }
-        threshold::device_if_quicker(context, device, self.bytes(), self.is_write, blocking)
+        threshold::device_if_quicker(context, device, self.bytes(), self.direction, blocking)
     }
 
     /// Refuses the request if the driver has to, because the buffer is closed to the host that way,
@@ -98,7 +99,8 @@ impl Request {
                     && !platform_name(device)
                         .is_some_and(|name| layer::ignores_alloc_host_ptr(&name))
         };
-        let other_way = if self.is_write { CL_MEM_HOST_READ_ONLY } else { CL_MEM_HOST_WRITE_ONLY };
+        let other_way =
+            if self.direction.is_write() { CL_MEM_HOST_READ_ONLY } else { CL_MEM_HOST_WRITE_ONLY };
         let is_open = |mem: usize| {
             let flags = info!(clGetMemObjectInfo(mem as Raw, CL_MEM_FLAGS) -> u64);
             flags.filter(|flags| flags & (CL_MEM_HOST_NO_ACCESS | other_way) == 0)
@@ -131,11 +133,12 @@ impl Request {
             DeviceEnd::Rows(buffer, self.in_mem.locate(self.region)?.0)
         };
         let host = ptr::slice_from_raw_parts(self.host as *const u8, host_len);
-        let direction = if self.is_write { Direction::Write } else { Direction::Read };
         // SAFETY: OpenCL has the program leave this memory alone until its command has ended. The engine
         // works from the address, and touches no byte between rows.
-        unsafe { HostTransfer::new(&end, (host, host_grid), self.programs_region(), direction) }
-            .ok()
+        unsafe {
+            HostTransfer::new(&end, (host, host_grid), self.programs_region(), self.direction)
+        }
+        .ok()
     }
 
     /// The region as the program has given it: in pixels for an image.
@@ -183,12 +186,12 @@ impl Request {
 
     /// The program's own arguments may be gone by now, so the call is made anew from the request.
     fn enqueue(&self, queue: Raw, start: Raw, event: *mut Raw) -> i32 {
-        let &Self { mem, host, is_write, region, in_mem, in_host, .. } = self;
+        let &Self { mem, host, direction, region, in_mem, in_host, .. } = self;
         macro_rules! call {
             ($read:ident | $write:ident, $($arg:expr),*) => {
-                match is_write {
-                    false => next!($read(queue, mem as Raw, CL_FALSE, $($arg as _,)* 1, &start, event)),
-                    true => next!($write(queue, mem as Raw, CL_FALSE, $($arg as _,)* 1, &start, event)),
+                match direction {
+                    Direction::Read => next!($read(queue, mem as Raw, CL_FALSE, $($arg as _,)* 1, &start, event)),
+                    Direction::Write => next!($write(queue, mem as Raw, CL_FALSE, $($arg as _,)* 1, &start, event)),
                 }
             };
         }

@@ -19,7 +19,7 @@ use crate::memory::pool::pinner::{PinTarget, Pinner, Purpose};
 const GRACE: Duration = Duration::from_secs(5);
 
 /// A place in the queue for slots. Dropping it leaves the queue.
-pub struct Request<'a> {
+pub struct SlotRequest<'a> {
     pool: &'a Pool,
     account: &'a Account,
     targets: &'a [PinTarget],
@@ -33,15 +33,15 @@ impl Pool {
         len: usize,
         targets: &'a [PinTarget],
         account: &'a Account,
-    ) -> Request<'a> {
+    ) -> SlotRequest<'a> {
         assert!(0 < len && len <= self.max_slot_len());
         let id = unique_id();
         lock(&self.state).waiting.push_back(id);
-        Request { pool: self, account, targets, len, id }
+        SlotRequest { pool: self, account, targets, len, id }
     }
 }
 
-impl<'a> Request<'a> {
+impl<'a> SlotRequest<'a> {
     /// A slot, if this request is the first in the queue and there is room.
     pub fn poll(&self) -> Result<Option<Slot<'a>>> {
         let mut state = lock(&self.pool.state);
@@ -143,7 +143,7 @@ impl<'a> Request<'a> {
     }
 }
 
-impl Drop for Request<'_> {
+impl Drop for SlotRequest<'_> {
     fn drop(&mut self) {
         lock(&self.pool.state).waiting.retain(|&id| id != self.id);
     }
