@@ -82,8 +82,15 @@ impl Span<'_> {
 
     /// The bytes must be initialised.
     pub fn to_vec(self) -> Vec<u8> {
+        self.to_vec_with_room(0)
+    }
+
+    /// As `to_vec`, with capacity for `room` more bytes.
+    pub fn to_vec_with_room(self, room: usize) -> Vec<u8> {
+        let mut bytes = Vec::with_capacity(self.len + room);
         // SAFETY: the span is valid for `len` bytes, and nobody writes them while they are read.
-        unsafe { std::slice::from_raw_parts(self.start, self.len) }.to_vec()
+        bytes.extend_from_slice(unsafe { std::slice::from_raw_parts(self.start, self.len) });
+        bytes
     }
 
     pub fn copy_from_slice(self, bytes: &[u8]) {

@@ -4,6 +4,7 @@
 //! receiver answers `Accept`, and the chunks follow. The receiver ends the lane with `Done`. An exchange
 //! keeps the terms of its first step, so its later steps are only chunks.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
@@ -89,7 +90,7 @@ enum PathInFrame {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Carrier {
     Inline {
-        #[serde(with = "serde_bytes")]
+        #[serde(skip)]
         bytes: Vec<u8>,
         loan: Option<u64>,
     },
@@ -155,21 +156,42 @@ pub struct ProbeSample {
     pub gpu_uuid: Option<String>,
 }
 
+/// A vector of inline bytes with this much spare room becomes its frame without being copied.
+pub const FRAME_ROOM: usize = 64;
+
 impl Frame {
-    pub fn encode(&self) -> Vec<u8> {
-        let inline_len = match self {
-            Self::Announce {
-                first: Some(Packet::Chunk(Carrier::Inline { bytes, .. })), ..
+    fn inline_bytes(&mut self) -> Option<&mut Vec<u8>> {
+        match self {
+            Self::Announce { first: Some(packet), .. } | Self::ToReceiver(_, packet) => {
+                match packet {
+                    Packet::Chunk(Carrier::Inline { bytes, .. }) => Some(bytes),
+                    _ => None,
+                }
             }
-            | Self::ToReceiver(_, Packet::Chunk(Carrier::Inline { bytes, .. })) => bytes.len(),
-            _ => 0,
-        };
-        postcard::to_io(self, Vec::with_capacity(64 + inline_len))
-            .expect("a vector takes any frame")
+            _ => None,
+        }
+    }
+
+    /// The inline bytes come first, so that neither end has to move them. The other fields follow, and
+    /// then the number of inline bytes.
+    pub fn encode(mut self) -> Vec<u8> {
+        let inline =
+            self.inline_bytes().map_or_else(|| Vec::with_capacity(FRAME_ROOM), std::mem::take);
+        let inline_len = inline.len() as u32;
+        let mut bytes = postcard::to_io(&self, inline).expect("a vector takes any frame");
+        bytes.extend(inline_len.to_le_bytes());
+        bytes
     }
 
     /// `None` if the bytes are no frame.
-    pub fn decode(bytes: &[u8]) -> Option<Self> {
-        postcard::from_bytes(bytes).ok()
+    pub fn decode(bytes: Cow<'_, [u8]>) -> Option<Self> {
+        let (rest, inline_len) = bytes.split_last_chunk()?;
+        let inline_len = u32::from_le_bytes(*inline_len) as usize;
+        let mut frame: Self = postcard::from_bytes(rest.get(inline_len..)?).ok()?;
+        if let Some(inline) = frame.inline_bytes() {
+            *inline = bytes.into_owned();
+            inline.truncate(inline_len);
+        }
+        Some(frame)
     }
 }

@@ -67,7 +67,8 @@ unsafe extern "C" fn buffer<P: HostPointer>(
     event: *mut Raw,
 ) -> i32 {
     let host = host.raw();
-    let command_type = if P::DIRECTION { CL_COMMAND_WRITE_BUFFER } else { CL_COMMAND_READ_BUFFER };
+    let command_type =
+        if P::DIRECTION.is_write() { CL_COMMAND_WRITE_BUFFER } else { CL_COMMAND_READ_BUFFER };
     Command { command_type, queue, blocking, wait_count, wait_list, event }.run(
         Some(Request::linear(mem, offset, size, host, P::DIRECTION)),
         pass_on! {
@@ -104,8 +105,11 @@ unsafe extern "C" fn rect<P: HostPointer>(
             ..Request::linear(mem, 0, 0, host, P::DIRECTION)
         })
     };
-    let command_type =
-        if P::DIRECTION { CL_COMMAND_WRITE_BUFFER_RECT } else { CL_COMMAND_READ_BUFFER_RECT };
+    let command_type = if P::DIRECTION.is_write() {
+        CL_COMMAND_WRITE_BUFFER_RECT
+    } else {
+        CL_COMMAND_READ_BUFFER_RECT
+    };
     Command { command_type, queue, blocking, wait_count, wait_list, event }.run(
         describe(),
         pass_on! {
@@ -134,7 +138,8 @@ unsafe extern "C" fn image<P: HostPointer>(
         let [origin, region] = [origin, region].map(|start| unsafe { triple(start) });
         pixels(mem, origin?, region?, [row_pitch, slice_pitch], host, P::DIRECTION)
     };
-    let command_type = if P::DIRECTION { CL_COMMAND_WRITE_IMAGE } else { CL_COMMAND_READ_IMAGE };
+    let command_type =
+        if P::DIRECTION.is_write() { CL_COMMAND_WRITE_IMAGE } else { CL_COMMAND_READ_IMAGE };
     Command { command_type, queue, blocking, wait_count, wait_list, event }.run(
         describe(),
         pass_on! {

@@ -13,7 +13,7 @@ use crate::route::pipeline::{Turns, pipeline};
 use crate::route::task::Task;
 use crate::wire::Wire;
 use crate::wire::endpoint::lane::Lane;
-use crate::wire::frame::{Carrier, Packet};
+use crate::wire::frame::{Carrier, FRAME_ROOM, Packet};
 
 /// Sends all of a short cargo inside one packet.
 pub async fn send_inline(task: &Task, lane: &Lane, cargo: &Cargo) -> Result<()> {
@@ -21,7 +21,7 @@ pub async fn send_inline(task: &Task, lane: &Lane, cargo: &Cargo) -> Result<()> 
     if cargo.len > 0 {
         let bounce = Bounce::take(task, cargo, cargo.len).await?;
         cargo.copy(task, 0..cargo.len, bounce.span()).await?;
-        bytes = bounce.span().to_vec();
+        bytes = bounce.span().to_vec_with_room(FRAME_ROOM);
     }
     let receipt = lane.send(Packet::Chunk(Carrier::Inline { bytes, loan: None }))?;
     await_receipt(task, lane, receipt).await?;

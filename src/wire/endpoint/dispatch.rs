@@ -119,7 +119,7 @@ impl State {
     /// Takes the frames from this node, and says whether anything moved.
     pub fn poll(&mut self) -> bool {
         let mut frames = SmallVec::<[_; 4]>::new();
-        let collect = |sender, bytes: &[u8]| frames.push((sender, Frame::decode(bytes)));
+        let collect = |sender, bytes: &[u8]| frames.push((sender, Frame::decode(bytes.into())));
         let mut progressed = self.outbox.rings.as_mut().is_some_and(|rings| rings.poll(collect));
         frames.into_iter().for_each(|(sender, frame)| self.dispatch(sender, frame));
         if let Some((rank, collectives)) =

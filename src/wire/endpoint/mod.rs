@@ -184,8 +184,8 @@ impl Endpoint {
     }
 
     fn pump(&self) -> bool {
-        let mut deliver = |sender, bytes: &[u8]| {
-            let frame = Frame::decode(bytes);
+        let mut deliver = |sender, bytes: Vec<u8>| {
+            let frame = Frame::decode(bytes.into());
             self.with_state(|state| state.dispatch(sender, frame));
         };
         let listens = !self.is_on_one_node();

@@ -110,7 +110,7 @@ impl Drop for ChunkTag {
 }
 
 /// Takes a frame's sender and its bytes.
-type Deliver<'a> = &'a mut dyn FnMut(Rank, &[u8]);
+type Deliver<'a> = &'a mut dyn FnMut(Rank, Vec<u8>);
 
 /// What a round of pumping came to.
 #[derive(Clone, Copy, PartialEq)]
@@ -280,7 +280,7 @@ impl Mailbox {
             // SAFETY: a request stays in the queue only until it has been seen to end.
             let has_ended = |(request, _): &mut (u64, _)| unsafe { self.backend.test(*request) };
             while let Some((_, frame)) = queue.pop_front_if(has_ended) {
-                deliver(sender, &frame);
+                deliver(sender, frame);
                 self.unfinished.fetch_sub(1, SeqCst);
                 progressed = true;
             }

@@ -18,7 +18,7 @@ pub use self::{
     mapping::{Descriptor, Mapping},
 };
 use super::endpoint::lane::{Arrival, Lane};
-use super::frame::Carrier;
+use super::frame::{Carrier, FRAME_ROOM};
 use super::path::Path;
 use super::receipt::Receipt;
 use super::slots::{SlotSet, WireSlot};
@@ -45,7 +45,7 @@ impl Wire for SharedWire {
         }
         // The receiver cannot see heap memory. Waiting for the loan keeps such chunks from piling up.
         let (receipt, outstanding) = Receipt::new();
-        let bytes = slot.span().to_vec();
+        let bytes = slot.span().to_vec_with_room(FRAME_ROOM);
         lane.lend(Box::new(outstanding), |loan| Carrier::Inline { bytes, loan: Some(loan) })?;
         Ok(receipt)
     }
