@@ -347,10 +347,15 @@ mpi_test!(
 mpi_test!(
     [TWO],
     fn a_rank_that_panics_with_its_ring_full_is_still_heard() {
-        let Rank { comm, device, peer, first, .. } = join();
-        let x = device.alloc::<u8>(32 * KIB).unwrap();
+        let Rank { comm, engine, device, peer, first, .. } = join();
+        let [x, late] = [(); 2].map(|()| device.alloc::<u8>(32 * KIB).unwrap());
         if first {
-            (0..10).for_each(|_| drop(comm.isend(&x, peer, 0).unwrap()));
+            // The first message is announced in time, and its bytes find the ring full.
+            let gate = Gate::before_writing(&engine, &late, &[1; 32 * KIB]);
+            drop(comm.isend(&late, peer, 0).unwrap());
+            (1..10).for_each(|_| drop(comm.isend(&x, peer, 0).unwrap()));
+            std::thread::sleep(Duration::from_millis(200));
+            gate.open();
             std::thread::sleep(Duration::from_millis(100));
             let panic = AssertUnwindSafe(move || {
                 let _comm = comm;

@@ -86,6 +86,10 @@ impl State {
     /// For a rank whose frames have stopped before its `Gone`, or make no sense.
     pub fn note_cut_off(&mut self, rank: Rank, error: Error, collectives: u64) {
         self.abort_lanes_with(Some(rank), &error);
+        // A message that has been announced may lack its bytes for good.
+        for lane in self.lanes.values_mut().filter(|lane| lane.peer() == Some(rank)) {
+            lane.end(Err(error.clone()));
+        }
         self.note_gone(rank, error, collectives);
     }
 
