@@ -295,6 +295,11 @@ module clferry
       type(c_ptr), value :: exchange
     end function
 
+    integer(c_int) function clferry_exchange_join(exchange) bind(c)
+      import
+      type(c_ptr), value :: exchange
+    end function
+
     integer(c_int) function clferry_exchange_wait(exchange) bind(c)
       import
       type(c_ptr), value :: exchange

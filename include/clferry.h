@@ -278,7 +278,8 @@ cl_int clferry_reduce_scatter(clferry_engine *engine, const clferry_place srcs[]
  * before it is overwritten, so two buffers can swap their contents.
  *
  * It retains the queues and buffers that it names. Host memory and CUDA streams must last until the
- * exchange is destroyed. Its failures come from its own calls alone, and it returns no other transfer's.
+ * exchange is destroyed, since it pins pageable memory where it lies from its second run on. Its failures
+ * come from its own calls alone, and it returns no other transfer's.
  */
 
 typedef struct clferry_exchange clferry_exchange;
@@ -321,17 +322,23 @@ cl_int clferry_grid_block(const clferry_grid *grid, size_t block, size_t origin[
 cl_int clferry_exchange_add_halos(clferry_exchange *exchange,
     const clferry_grid *grid, size_t cell_size, const clferry_place blocks[]);
 
-/* Returns at once on every driver. The moves begin after the earlier work in every queue that the
- * exchange names, and go on in the background. Destinations that overlap give CL_MEM_COPY_OVERLAP,
+/* Returns at once on every driver. Each move begins after the earlier work in the exchange's queues of
+ * its own contexts, and goes on in the background. Destinations that overlap give CL_MEM_COPY_OVERLAP,
  * and nothing is written. A later clferry call on the same bytes waits for the run.
  *
- * Until the wait returns, commands in those queues may use the other bytes of the same buffers, and
- * may read the sources. They must not wait for anything that the app does after the wait, since some
- * drivers run the moves behind them. Adding or starting meanwhile gives CL_INVALID_OPERATION. */
+ * Until the join or the wait returns, commands in those queues may use the other bytes of the same
+ * buffers, and may read the sources. They must not wait for anything that the app does afterwards, since
+ * the moves may run behind them. Adding or starting meanwhile gives CL_INVALID_OPERATION. */
 cl_int clferry_exchange_start(clferry_exchange *exchange);
 
-/* Returns when the latest run has ended, with its result. After a failure the destinations are
- * unspecified, and the exchange can be started again. */
+/* Ends a run in the app's queues, in place of the wait. When it returns, all later commands in the queues
+ * and streams that the exchange names see the result and may overwrite the sources, and host ends are the
+ * app's again. The last writes may still be queued, and the exchange can be started again at once.
+ * A failure of those writes comes from its next start, join or wait. */
+cl_int clferry_exchange_join(clferry_exchange *exchange);
+
+/* Returns when the latest run has ended, its queued writes too, with its result. After a failure the
+ * destinations are unspecified, and the exchange can be started again. */
 cl_int clferry_exchange_wait(clferry_exchange *exchange);
 
 /* Starts, then waits. */

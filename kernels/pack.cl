@@ -74,3 +74,27 @@ kernel void move_pieces(global uchar *packed, uint unpack, uint lanes, uint coun
         move(packed + table[first + index].packed, own, table[first + index].len, unpack, lanes);
     }
 }
+
+/* Rows at a source and at a destination. Each place is as in a `piece`. */
+typedef struct {
+    ulong from, to, from_pitch, to_pitch;
+    uint width;
+    ushort rows, lanes_per_row;
+} tile;
+
+/* Copies `count` tiles between any of the buffers, with `lanes` work-items for each. */
+kernel void move_tiles(global const tile *table, uint lanes, uint count, SIXTEEN(global uchar *))
+{
+    uint index = get_global_id(0) / lanes, lane = get_global_id(0) % lanes;
+    if (index < count) {
+        global uchar *buffers[] = {SIXTEEN((global uchar *))};
+        global const tile *own = table + index;
+        global const uchar *from = buffers[own->from >> 56] + (own->from << 8 >> 8);
+        global uchar *to = buffers[own->to >> 56] + (own->to << 8 >> 8);
+        ulong from_pitch = own->from_pitch, to_pitch = own->to_pitch;
+        uint width = own->width, rows = own->rows, across = own->lanes_per_row;
+        for (uint row = lane / across; row < rows; row += lanes / across) {
+            copy_bytes(to + row * to_pitch, from + row * from_pitch, width, lane % across, across);
+        }
+    }
+}

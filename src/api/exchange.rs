@@ -8,7 +8,7 @@ use crate::api::buffer::{Endpoint, Sealed};
 use crate::api::engine::Engine;
 use crate::api::image::ImageEnd;
 use crate::base::error::{About, Error, Result};
-use crate::core::moves::Moves;
+use crate::core::moves::{Lifespan, Moves};
 use crate::core::{Core, exchange};
 use crate::planner::halo::{Decomposition, GridBlock, HaloMove};
 use crate::planner::rect::Grid;
@@ -30,20 +30,21 @@ use crate::schedule::Report;
 /// for _step in 0..3 {
 ///     halos.start()?;
 ///     // Kernels on the other elements can run meanwhile.
-///     halos.wait()?;
+///     halos.join()?;
 /// }
+/// halos.wait()?;
 /// assert_eq!((x.to_vec()?, y.to_vec()?), (vec![1, 2, 8], vec![2, 8, 9]));
 /// # Ok::<(), clferry::Error>(())
 /// ```
 ///
-/// An `add` that fails adds nothing. Adding and starting are refused between a start and its wait.
+/// An `add` that fails adds nothing. Adding and starting are refused between a start and its join or wait.
 /// Dropping the exchange waits for a run that has been started.
 pub struct Exchange(pub(crate) exchange::Exchange);
 
 impl Engine {
     /// An exchange with no moves yet.
     pub fn exchange(&self) -> Exchange {
-        Exchange(exchange::Exchange::new(&self.0))
+        Exchange(exchange::Exchange::new(&self.0, Lifespan::ManyRuns))
     }
 }
 
@@ -137,15 +138,43 @@ impl Exchange {
 
     /// Starts the moves, and returns without waiting for any device.
     ///
-    /// The run takes its place in the engine's order now. The moves begin after the engine's earlier work on their bytes, and after all earlier work in the
-    /// queues of an app's buffers. Until [`wait`](Self::wait) returns, the app's kernels may use any
-    /// bytes but the destinations, and write any but those and the sources.
+    /// The run takes its place in the engine's order now. Each move begins after the engine's earlier work on
+    /// its bytes, and after the earlier work in the app's queues of its contexts. Until [`join`](Self::join)
+    /// or [`wait`](Self::wait) returns, the app's kernels may use any bytes but the destinations, and write
+    /// any but those and the sources.
     ///
     /// # Errors
     /// [`Error::Overlap`] if two destinations overlap, or [`Error::RouteUnavailable`]. Nothing is then
     /// written.
     pub fn start(&self) -> Result<()> {
         self.0.start()
+    }
+
+    /// Ends a run in the app's queues, in place of [`wait`](Self::wait).
+    ///
+    /// When it returns, all later commands in the queues and streams that the exchange names see the
+    /// result, and may overwrite the sources. The last writes may still be queued, and the exchange can be
+    /// started again at once.
+    ///
+    /// ```
+    /// # let engine = clferry::Engine::new()?;
+    /// # let (a, b) = (engine.open("0")?, engine.open("0")?);
+    /// # let (x, y) = (a.upload(&[1, 2])?, b.alloc::<i32>(2)?);
+    /// # let mut halos = engine.exchange();
+    /// # halos.add(&x, &y)?;
+    /// for _step in 0..3 {
+    ///     halos.start()?;
+    ///     halos.join()?;
+    /// }
+    /// halos.wait()?;
+    /// # assert_eq!(y.to_vec()?, [1, 2]);
+    /// # Ok::<(), clferry::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Those of `wait`. A failure of queued writes comes from the next `start`, `join` or `wait`.
+    pub fn join(&self) -> Result<()> {
+        self.0.join()
     }
 
     /// Blocks until the latest run has ended. It can be called again, and gives the same answer.

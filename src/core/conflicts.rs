@@ -109,7 +109,7 @@ pub(super) fn check(moves: &Moves) -> Result<(Accesses, FxHashSet<u64>)> {
     let mut overwritten = FxHashSet::default();
     for (&id, space) in &mut all.0 {
         for [mut first, mut second] in hazards::conflicts(&mut space.uses) {
-            if first.direction.is_write() || moves.operation != Operation::Exchange {
+            if first.direction.is_write() || !moves.operation.is_exchange() {
                 if let [allocation] = space.allocations[..] {
                     first.bytes = allocation.offsets_of(&first.bytes);
                     second.bytes = allocation.offsets_of(&second.bytes);

@@ -4,26 +4,23 @@
 
 use std::ptr;
 
-use smallvec::smallvec;
-
 use bytemuck::Pod;
 
 use crate::base::direction::Direction;
 use crate::base::error::Result;
-use crate::base::process;
+use crate::base::sync::lock;
+use crate::base::units::MIB;
 use crate::core::Core;
 use crate::core::moves::Move;
-use crate::driver::opencl::{Commands, QueueRole};
 use crate::driver::span::Span;
-use crate::memory::access::{Access, Accesses};
-use crate::memory::allocation::Allocation;
-use crate::memory::kind::opencl::OpenClMemory;
-use crate::memory::lock::{BufferLock, LockMode};
 use crate::memory::region::Region;
 use crate::memory::storage::Storage;
 use crate::planner::choice::is_short;
-use crate::planner::footprint::Footprint;
+use crate::planner::contest::{Way, size_class};
 use crate::schedule::Report;
+
+/// Up to this length, pinned memory goes by one blocking command.
+const MAX_PINNED_INLINE: usize = 2 * MIB;
 
 /// How the caller has named its host memory.
 #[derive(Clone, Copy, PartialEq)]
@@ -56,9 +53,48 @@ impl Core {
         named: Named,
         direction: Direction,
     ) -> Result<Report> {
-        if let Some(outcome) = self.copy_inline(region, host, named, direction) {
-            return outcome;
+        let by_driver = || {
+            let addresses = host.start().addr()..host.start().addr() + host.len();
+            let ordered = (named == Named::ByPointer).then_some(addresses);
+            self.copy_host_inline(operation(direction), region, host, ordered, direction)
+        };
+        let by_job = || self.copy_host_by_job(region, host, named, direction);
+        if is_short(region.len, direction) {
+            return by_driver().unwrap_or_else(by_job);
         }
+        let is_on_gpu = |buffer: &&Storage| buffer.opencl().is_some() && buffer.pin_target().is_some();
+        let gpu = Some(&*region.storage).filter(is_on_gpu);
+        let Some((gpu, class)) = gpu.zip(size_class(region.len, direction)) else { return by_job() };
+        let contest = self.tunings.contest(gpu, direction, class);
+        let wanted = lock(&contest).next();
+        let (way, report) = match (wanted == Way::Driver).then(by_driver).flatten() {
+            Some(outcome) => (Way::Driver, outcome?),
+            None => (Way::Threads, by_job()?),
+        };
+        let seconds = report.elapsed.saturating_sub(report.queued).as_secs_f64();
+        lock(&contest).record(way, region.len, seconds);
+        Ok(report)
+    }
+
+    /// As `copy_host`, for pinned memory that the app reads and writes itself.
+    pub fn copy_pinned(&self, region: &Region, pinned: &Region, direction: Direction) -> Result<Report> {
+        let host = pinned.storage.host().expect("it is host memory").block.span();
+        let (host, addresses) = (host.part(pinned.offset, pinned.len), Some(pinned.in_space()));
+        let is_quick = region.len <= MAX_PINNED_INLINE && pinned.storage.is_pinned_for(&region.storage);
+        let inline = || self.copy_host_inline(operation(direction), region, host, addresses, direction);
+        is_quick.then(inline).flatten().unwrap_or_else(|| {
+            let [src, dst] = direction.source_first(region, pinned);
+            self.copy_and_wait(operation(direction), Move::linear(src, dst))
+        })
+    }
+
+    fn copy_host_by_job(
+        &self,
+        region: &Region,
+        host: Span<'_>,
+        named: Named,
+        direction: Direction,
+    ) -> Result<Report> {
         let (start, len) = (host.start(), host.len());
         let host = match named {
             // SAFETY: the transfer has ended when `copy_and_wait` returns.
@@ -69,44 +105,6 @@ impl Core {
         };
         let [src, dst] = direction.source_first(region, &host);
         self.copy_and_wait(operation(direction), Move::linear(src, dst))
-    }
-
-    /// Makes a short copy as one blocking command, because a job's bookkeeping would add a third to
-    /// its time. It cannot time out. `None` means that the copy needs a job after all.
-    fn copy_inline(
-        &self,
-        region: &Region,
-        host: Span<'_>,
-        named: Named,
-        direction: Direction,
-    ) -> Option<Result<Report>> {
-        let OpenClMemory { mem, context, app_queue, .. } = region.storage.opencl()?;
-        let suits =
-            region.len > 0 && is_short(region.len, direction) && mem.is_open_to_host(direction);
-        // Blocking inside a driver that takes one thread at a time would hold up other work.
-        if !suits || context.info().quirks.single_threaded || process::is_forked() {
-            return None;
-        }
-        if let Some(Err(error)) = app_queue.as_ref().map(|queue| queue.drain()) {
-            return Some(Err(error));
-        }
-        // Another engine may have adopted the same buffer.
-        let buffer_lock = BufferLock::request([region.storage.lock_request(LockMode::Exclusive)]);
-        if !matches!(buffer_lock.is_granted(), Ok(true)) {
-            return None;
-        }
-        let mut accesses: Accesses = smallvec![region.access(direction)];
-        if named == Named::ByPointer {
-            let bytes = Footprint::Range(host.start().addr()..host.start().addr() + host.len());
-            accesses.push(Access::new(&Allocation::app_host_memory(), bytes, direction.opposite()));
-        }
-        let role = if direction.is_write() { QueueRole::Write } else { QueueRole::Read };
-        let copy = || {
-            let queue = context.queue(role)?;
-            Commands::new(&queue).copy_host_blocking(mem, region.offset, host, direction)
-        };
-        self.scheduler
-            .inline(&accesses, || copy().map_err(|error| error.during(operation(direction))))
     }
 }
 

@@ -72,15 +72,27 @@ impl Move {
 pub enum Operation {
     Batch,
     /// Its sources may overlap its destinations.
-    Exchange,
+    Exchange(Lifespan),
     Collective(&'static str),
 }
 
+/// How often an exchange runs, which decides whether it keeps kernels and pinned memory of its own.
+#[derive(Clone, Copy, PartialEq)]
+#[doc(hidden)]
+pub enum Lifespan {
+    OneRun,
+    ManyRuns,
+}
+
 impl Operation {
+    pub fn is_exchange(self) -> bool {
+        matches!(self, Self::Exchange(_))
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Batch => "batch",
-            Self::Exchange => "exchange",
+            Self::Exchange(_) => "exchange",
             Self::Collective(name) => name,
         }
     }
@@ -97,6 +109,7 @@ pub struct Position {
 }
 
 /// The moves that have one other rank as an end.
+#[derive(Clone)]
 pub(super) struct RankMoves {
     pub channel: Arc<Channel>,
     /// What is sent, and what is received, in the order added.
@@ -114,6 +127,7 @@ pub struct RankMove<'a> {
 }
 
 /// A list of moves that are to run as one job. Each has an index, by which errors name it.
+#[derive(Clone)]
 pub struct Moves {
     pub(super) operation: Operation,
     /// The first is the process's address space, which stands for all of the caller's own memory.
@@ -135,6 +149,9 @@ pub struct Moves {
 }
 
 impl Moves {
+    /// The index of the first buffer.
+    pub(super) const ADDRESS_SPACE: u32 = 0;
+
     pub fn new(operation: Operation) -> Self {
         let mut moves = Self {
             operation,
@@ -216,7 +233,7 @@ impl Moves {
 
     /// The caller keeps the memory at `start` for as long as the moves may run.
     pub fn position_of<T>(start: *const T) -> Position {
-        Position { buffer: 0, offset: start.expose_provenance() }
+        Position { buffer: Self::ADDRESS_SPACE, offset: start.expose_provenance() }
     }
 
     #[inline]

@@ -8,6 +8,7 @@ use crate::base::direction::Direction;
 use crate::base::error::Result;
 use crate::core::channel::{Neighbour, first_cause};
 use crate::core::flow::PlannedFlow;
+use crate::core::graph::PlannedGraph;
 use crate::core::moves::Move;
 use crate::core::routing::Probes;
 use crate::driver::opencl::Queue;
@@ -19,8 +20,10 @@ use crate::planner::chunks::Chunking;
 use crate::planner::route::Route;
 use crate::planner::{compression, rect};
 use crate::route::Chunk;
+use crate::route::app_queues::Homes;
 use crate::route::chunk_end::ChunkEnd;
 use crate::route::codec::staged::Compressor;
+use crate::route::graph::CommandGraph;
 use crate::route::pipeline::{join_isolated, pipeline};
 use crate::route::staged::ReadLimit;
 use crate::route::task::Task;
@@ -31,16 +34,22 @@ use crate::wire::endpoint::lane::Lane;
 pub struct Plan {
     pub spec: JobSpec,
     /// These run first, and set aside the sources that the other moves would overwrite.
-    pub(super) snapshots: Vec<Pipeline>,
-    /// These all run at once.
-    pub(super) pipelines: SmallVec<[Pipeline; 1]>,
-    /// So do the steps with other ranks.
+    pub(super) snapshots: Option<Box<Stage>>,
+    pub(super) moves: Stage,
+    /// The steps with other ranks run beside those moves.
     pub(super) neighbours: Vec<Neighbour>,
     /// The storages that have CUDA streams, whose earlier work each run waits for.
     pub(super) with_streams: Vec<Arc<Storage>>,
     /// The app's queues in which its buffers were adopted.
     pub(super) app_queues: Vec<Arc<Queue>>,
     pub probes: Probes,
+}
+
+/// Moves that all run at once.
+#[derive(Default)]
+pub(super) struct Stage {
+    pub graph: Option<Box<PlannedGraph>>,
+    pub pipelines: SmallVec<[Pipeline; 1]>,
 }
 
 /// The steps from one device to another, whose chunks start in order.
@@ -148,13 +157,13 @@ impl Pipeline {
         self.steps.iter().map(|(_, step)| step)
     }
 
-    async fn run(&self, task: &Task, counted: Counted) -> Result<()> {
+    async fn run(&self, task: &Task) -> Result<()> {
         let reads = &ReadLimit::for_moves(self.steps.len());
         let chunks = (0..self.chunks).map(|index| async move {
             let (before, step) =
                 &self.steps[self.steps.partition_point(|(before, _)| *before <= index) - 1];
             let bytes = step.run_chunk(task, index - before, reads).await?;
-            task.add_bytes(if counted == Counted::Yes { bytes } else { 0 });
+            task.add_bytes(bytes);
             Ok(())
         });
         pipeline(task, self.depth, chunks).await
@@ -184,7 +193,7 @@ impl Plan {
                 class: JobClass::copy(from, to, bytes),
                 accesses,
             },
-            snapshots: Vec::new(),
+            snapshots: None,
             neighbours: Vec::new(),
             with_streams: mv
                 .storages
@@ -193,20 +202,51 @@ impl Plan {
                 .cloned()
                 .collect(),
             app_queues: mv.storages.iter().filter_map(|end| end.app_queue()).cloned().collect(),
-            pipelines: smallvec![Pipeline::new([Step::of(mv, choice, compressor)])],
+            moves: Stage {
+                graph: None,
+                pipelines: smallvec![Pipeline::new([Step::of(mv, choice, compressor)])],
+            },
             probes,
         }
+    }
+
+    /// Its move, if it has only that, stages it as it is, and waits for no queue or stream.
+    pub(super) fn only_staged_move(&self) -> Option<&Move> {
+        let is_plain = self.snapshots.is_none()
+            && self.moves.graph.is_none()
+            && self.neighbours.is_empty()
+            && self.with_streams.is_empty()
+            && self.app_queues.is_empty();
+        let [pipeline] = &self.moves.pipelines[..] else { return None };
+        match &pipeline.steps[..] {
+            [(_, Step::Move(mv, choice))] if is_plain && choice.route == Route::Staged => Some(mv),
+            _ => None,
+        }
+    }
+
+    pub(super) fn graph(&self) -> Option<&CommandGraph> {
+        self.moves.graph.as_ref().map(|graph| &graph.commands)
+    }
+
+    /// Whether its runs use scratch or staging memory that it keeps from one run to the next.
+    pub(super) fn keeps_memory(&self) -> bool {
+        self.graph().is_some() || self.snapshots.is_some()
+    }
+
+    /// The app's queues, if the plan puts its commands there.
+    pub(super) fn homes(&self) -> Option<&Arc<Homes>> {
+        self.moves.graph.as_ref()?.homes.as_ref()
     }
 
     /// `lanes` has those of this step for each neighbour.
     pub async fn run(&self, task: &Task, lanes: &[[Lane; 2]]) -> Result<()> {
         self.probes.check_forced(task).await?;
-        if !self.snapshots.is_empty() {
-            Box::pin(run_all(task, &self.snapshots, Counted::No)).await?;
+        if let Some(snapshots) = &self.snapshots {
+            Box::pin(snapshots.run(task)).await?;
             task.forget_writes();
         }
         if self.neighbours.is_empty() {
-            run_all(task, &self.pipelines, Counted::Yes).await?;
+            self.moves.run(task).await?;
         } else {
             Box::pin(self.run_with_neighbours(task, lanes)).await?;
         }
@@ -219,9 +259,9 @@ impl Plan {
     async fn run_with_neighbours(&self, task: &Task, lanes: &[[Lane; 2]]) -> Result<()> {
         let count = self.neighbours.len();
         let busiest = (0..count).max_by_key(|&index| self.neighbours[index].bytes());
-        let parts = (0..count + usize::from(!self.pipelines.is_empty())).map(|index| async move {
+        let parts = (0..count + usize::from(!self.moves.is_empty())).map(|index| async move {
             let Some(neighbour) = self.neighbours.get(index) else {
-                return Box::pin(run_all(task, &self.pipelines, Counted::Yes)).await;
+                return Box::pin(self.moves.run(task)).await;
             };
             let path = neighbour.step(task, &lanes[index]).await?;
             if Some(index) == busiest {
@@ -233,14 +273,27 @@ impl Plan {
     }
 }
 
-/// Whether moves count towards the bytes that have arrived.
-#[derive(Clone, Copy, PartialEq)]
-enum Counted {
-    Yes,
-    No,
-}
+impl Stage {
+    fn is_empty(&self) -> bool {
+        self.graph.is_none() && self.pipelines.is_empty()
+    }
 
-async fn run_all(task: &Task, pipelines: &[Pipeline], counted: Counted) -> Result<()> {
-    let runs = (0..pipelines.len()).map(|index| pipelines[index].run(task, counted));
-    pipeline(task, pipelines.len(), runs).await
+    /// Calls `visit` with the route and the length of each copy that it makes.
+    pub fn for_each_copy(&self, mut visit: impl FnMut(Route, usize)) {
+        let loads = self.graph.iter().flat_map(|graph| graph.commands.bindings.loads);
+        loads.filter(|&(_, bytes)| bytes > 0).for_each(|(route, bytes)| visit(route, bytes));
+        self.pipelines.iter().flat_map(Pipeline::steps).for_each(|step| step.for_each_copy(&mut visit));
+    }
+
+    async fn run(&self, task: &Task) -> Result<()> {
+        let count = self.pipelines.len() + usize::from(self.graph.is_some());
+        let runs = (0..count).map(|index| async move {
+            match (self.pipelines.get(index), &self.graph) {
+                (Some(pipeline), _) => pipeline.run(task).await,
+                (None, Some(graph)) => graph.commands.run(task).await,
+                (None, None) => unreachable!("only a graph comes after the pipelines"),
+            }
+        });
+        pipeline(task, count, runs).await
+    }
 }

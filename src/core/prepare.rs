@@ -4,19 +4,21 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use itertools::Itertools;
+use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
 use crate::base::direction::Direction;
 use crate::base::error::{Error, Result};
 use crate::core::channel::{self, Neighbour};
 use crate::core::flow::PlannedFlow;
-use crate::core::moves::{Move, Moves, Operation, RankMoves};
-use crate::core::plan::{Pipeline, Plan, Step};
+use crate::core::graph::{GraphMoves, MAX_GRAPH_MOVES, PlannedGraph};
+use crate::core::moves::{Lifespan, Move, Moves, Operation, RankMoves};
+use crate::core::plan::{Pipeline, Plan, Stage, Step};
 use crate::core::routing::Router;
 use crate::core::{Core, conflicts, snapshots};
 use crate::driver::rect::Rect;
 use crate::memory::storage::Storage;
-use crate::planner::batch::{LONG_PIECE, PackedChunk, Piece};
+use crate::planner::batch::{LONG_PIECE, LONG_PINNED_PIECE, PackedChunk, Piece};
 use crate::planner::choice::RouteChoice;
 use crate::planner::chunks::Chunking;
 use crate::planner::route::Route;
@@ -58,30 +60,48 @@ impl Core {
 
     /// It takes O(n log n) for n pieces and rows, and builds the kernels that the moves need.
     pub fn prepare(&self, moves: &Moves) -> Result<Plan> {
+        self.prepare_in_place_of(moves, None)
+    }
+
+    /// As `prepare`, with the staging memory of an old plan that will not run again.
+    pub(super) fn prepare_in_place_of(&self, moves: &Moves, old: Option<&Plan>) -> Result<Plan> {
         let (accesses, overwritten) = conflicts::check(moves)?;
-        let mut router = Router::new(self, self.forced);
-        router.forces_local_moves = moves.operation == Operation::Batch;
-        let stages = match overwritten.is_empty() {
-            true => None,
-            false => Some(snapshots::split(moves, &overwritten)?),
+        let staging = old.and_then(|old| old.graph()?.staging.clone());
+        let mut router =
+            Router { operation: moves.operation, staging, ..Router::new(self, self.forced) };
+        let (mut snapshots, mut split) = (None, None);
+        let mut stage = match router.whole_graph(moves, &overwritten)? {
+            Some(graph) => Stage { graph: Some(Box::new(graph)), ..Stage::default() },
+            None if overwritten.is_empty() => router.stage(moves)?,
+            None => {
+                let [set_aside, rest] = split.insert(snapshots::split(moves, &overwritten)?);
+                let mut unforced = Router { operation: moves.operation, ..Router::new(self, None) };
+                snapshots = Some(Box::new(unforced.stage(set_aside)?));
+                router.stage(rest)?
+            }
         };
-        let (snapshots, rest) = match &stages {
-            Some([snapshots, rest]) => (Router::new(self, None).pipelines(snapshots)?, rest),
-            None => (Vec::new(), moves),
-        };
-        let (mut pipelines, neighbours) = (router.pipelines(rest)?, self.neighbours(rest)?);
+        let neighbours = self.neighbours(split.as_ref().map_or(moves, |[_, rest]| rest))?;
         for flow in &moves.flows {
             let planned = PlannedFlow::new(flow, &moves.flows, &mut router)?;
-            pipelines.push(Pipeline::new([Step::Flow(Box::new(planned))]));
+            stage.pipelines.push(Pipeline::new([Step::Flow(Box::new(planned))]));
         }
-        let (route, bytes) = main_route_and_bytes(&pipelines, router.forces_local_moves);
-        let (route, class) = if neighbours.is_empty() {
+        let (route, bytes) = main_route_and_bytes(&stage, moves.operation == Operation::Batch);
+        if let Some(forced) = self.forced.filter(|forced| forced.is_peer())
+            && moves.operation.is_exchange()
+            && (route == Route::Local && bytes > 0 && neighbours.is_empty())
+        {
+            let reason = "all its ends are in one context on one device";
+            return Err(Error::RouteUnavailable { route: forced.name(), reason });
+        }
+        let (route, class) = if !neighbours.is_empty() {
+            (Route::Network, JobClass::Remote)
+        } else if stage.graph.as_ref().is_some_and(|graph| graph.homes.is_some()) {
+            (route, JobClass::InAppQueues)
+        } else {
             // Plans on the same set of devices share a class.
             let locations = moves.storages().map(|storage| storage.location()).sorted().dedup();
             let devices = locations.fold(0, |hash: u64, id| hash.rotate_left(16) ^ id);
             (route, JobClass::copy(devices, u64::MAX, bytes))
-        } else {
-            (Route::Network, JobClass::Remote)
         };
         let bytes = bytes + neighbours.iter().map(Neighbour::bytes).sum::<usize>();
         let with_streams = moves.storages().filter(|storage| !storage.streams.is_empty());
@@ -89,7 +109,7 @@ impl Core {
             spec: JobSpec { operation: moves.operation.name(), route, bytes, class, accesses },
             snapshots,
             neighbours,
-            pipelines: pipelines.into(),
+            moves: stage,
             with_streams: with_streams
                 .cloned()
                 .sorted_by_key(Arc::as_ptr)
@@ -125,38 +145,79 @@ impl Core {
 
 /// The route that carries the most bytes, and the bytes of all routes. Unless `counts_local`, moves
 /// within a device name the route only if there are no others.
-fn main_route_and_bytes(pipelines: &[Pipeline], counts_local: bool) -> (Route, usize) {
+fn main_route_and_bytes(stage: &Stage, counts_local: bool) -> (Route, usize) {
     let mut loads = SmallVec::<[(Route, usize); 2]>::new();
-    for step in pipelines.iter().flat_map(Pipeline::steps) {
-        step.for_each_copy(|route, bytes| match loads.iter_mut().find(|load| load.0 == route) {
-            Some(load) => load.1 += bytes,
-            None => loads.push((route, bytes)),
-        });
-    }
+    stage.for_each_copy(|route, bytes| match loads.iter_mut().find(|load| load.0 == route) {
+        Some(load) => load.1 += bytes,
+        None => loads.push((route, bytes)),
+    });
     let main =
         loads.iter().max_by_key(|&&(route, bytes)| (counts_local || route != Route::Local, bytes));
     let when_empty = if counts_local { Route::Staged } else { Route::Local };
     (main.map_or(when_empty, |load| load.0), loads.iter().map(|load| load.1).sum())
 }
 
+/// Groups the moves by their two locations, and merges the pieces that continue each other.
+fn pairs(moves: &Moves) -> Vec<Pair<'_>> {
+    let mut pairs = BTreeMap::<[u64; 2], Pair<'_>>::new();
+    for alike in moves.pieces.chunk_by(|a, b| a.buffers == b.buffers) {
+        let locations = alike[0].buffers.map(|buffer| moves.buffers[buffer as usize].location());
+        pairs.entry(locations).or_default().pieces.extend(alike);
+    }
+    for (mv, _) in &moves.rects {
+        let locations = mv.storages.each_ref().map(|end| end.location());
+        pairs.entry(locations).or_default().rects.push(mv);
+    }
+    pairs.values_mut().for_each(|pair| batch::merge(&mut pair.pieces));
+    pairs.into_values().collect()
+}
+
+/// Only an exchange that lasts can make up for what a graph costs to build.
+fn is_worth_a_graph(moves: &Moves) -> bool {
+    moves.operation == Operation::Exchange(Lifespan::ManyRuns)
+        && moves.pieces.len() + moves.rects.len() <= MAX_GRAPH_MOVES
+}
+
 impl Router<'_> {
-    /// One pipeline for each pair of locations, so that unrelated pairs never wait for each other.
-    fn pipelines(&mut self, moves: &Moves) -> Result<Vec<Pipeline>> {
-        let mut pairs = BTreeMap::<[u64; 2], Pair<'_>>::new();
-        for alike in moves.pieces.chunk_by(|a, b| a.buffers == b.buffers) {
-            let locations =
-                alike[0].buffers.map(|buffer| moves.buffers[buffer as usize].location());
-            pairs.entry(locations).or_default().pieces.extend(alike);
+    /// The pair's moves with their route, if a graph can make them.
+    fn graph_moves(&mut self, pair: &Pair<'_>, moves: &Moves) -> Option<GraphMoves> {
+        let pieces = pair.pieces.iter().map(|piece| moves.move_of(piece));
+        let all = pieces.chain(pair.rects.iter().map(|&mv| mv.clone())).collect_vec();
+        let route = self.graph_route(&all)?;
+        Some(all.into_iter().map(|mv| (mv, route)).collect())
+    }
+
+    /// One graph for all the moves, which can then run in the app's queues and needs no snapshots.
+    fn whole_graph(
+        &mut self,
+        moves: &Moves,
+        overwritten: &FxHashSet<u64>,
+    ) -> Result<Option<PlannedGraph>> {
+        if !is_worth_a_graph(moves) || !moves.ranks.is_empty() {
+            return Ok(None);
         }
-        for (mv, _) in &moves.rects {
-            pairs
-                .entry(mv.storages.each_ref().map(|end| end.location()))
-                .or_default()
-                .rects
-                .push(mv);
+        let all: Option<Vec<_>> =
+            pairs(moves).iter().map(|pair| self.graph_moves(pair, moves)).collect();
+        let Some(all) = all else { return Ok(None) };
+        let has_streams = moves.storages().any(|storage| !storage.streams.is_empty());
+        let app_queues = (!has_streams).then_some(&moves.app_queues[..]);
+        self.graph(&all.concat(), overwritten, app_queues)
+    }
+
+    /// A graph for the moves that suit one, and a pipeline for each other pair of locations, so that
+    /// unrelated pairs never wait for each other. No destination overlaps a source.
+    fn stage(&mut self, moves: &Moves) -> Result<Stage> {
+        let (mut pairs, mut graph) = (pairs(moves), None);
+        if is_worth_a_graph(moves) {
+            let taken = pairs.iter().map(|pair| self.graph_moves(pair, moves)).collect_vec();
+            let all = taken.iter().flatten().flatten().cloned().collect();
+            graph = self.graph(&all, &FxHashSet::default(), None)?.map(Box::new);
+            let mut is_taken = taken.iter().map(|pair| pair.is_some() && graph.is_some());
+            pairs.retain(|_| is_taken.next() == Some(false));
         }
         let buffers = moves.buffers.iter().cloned().collect();
-        pairs.into_values().map(|pair| self.pipeline(pair, moves, &buffers)).collect()
+        let pipelines = pairs.into_iter().map(|pair| self.pipeline(pair, moves, &buffers));
+        Ok(Stage { graph, pipelines: pipelines.try_collect()? })
     }
 
     fn pipeline(
@@ -165,11 +226,18 @@ impl Router<'_> {
         moves: &Moves,
         buffers: &Arc<[Arc<Storage>]>,
     ) -> Result<Pipeline> {
-        batch::merge(&mut pieces);
         let total =
             pieces.iter().map(|piece| piece.len).chain(rects.iter().map(|mv| mv.len())).sum();
         let least = LONG_PIECE.min(self.core.pool().max_slot_len());
-        let mut long: Vec<_> = pieces.extract_if(.., |piece| piece.len >= least).collect();
+        let is_pinned = |piece: &Piece| {
+            let [src, dst] = piece.buffers.map(|buffer| &buffers[buffer as usize]);
+            let ends = src.towards(dst);
+            ends.pinned && !(ends.src.on_host && ends.dst.on_host) && (ends.src.host || ends.dst.host)
+        };
+        let is_long = |piece: &mut Piece| {
+            piece.len >= least || piece.len >= LONG_PINNED_PIECE && is_pinned(piece)
+        };
+        let mut long: Vec<_> = pieces.extract_if(.., is_long).collect();
         if pieces.len() == 1 {
             long.append(&mut pieces);
         }

@@ -10,17 +10,19 @@ use crate::base::error::{Error, Result};
 use crate::base::sync::lock;
 use crate::core::Core;
 use crate::core::link::PendingProbe;
-use crate::core::moves::Move;
+use crate::core::moves::{Move, Operation};
 use crate::core::peers::Peers;
 use crate::memory::storage::Storage;
 use crate::planner::choice;
 use crate::planner::choice::RouteChoice;
 use crate::planner::chunks::Chunking;
 use crate::planner::compression::Speeds;
+use crate::planner::contest::Contest;
 use crate::planner::cost::Tuning;
 use crate::planner::route::{Ends, Peer, Route, choose};
 use crate::route::chunk_end::ChunkEnd;
 use crate::route::codec::{self, staged::Compressor};
+use crate::route::graph::staging::Staging;
 use crate::route::task::Task;
 
 /// What calibration has measured, for each ordered pair of devices.
@@ -31,7 +33,12 @@ pub struct Tunings {
     built_in: Arc<Tuning>,
     /// What compressed copies have measured as they ran.
     speeds: Mutex<FxHashMap<[usize; 2], Arc<Mutex<Speeds>>>>,
+    /// What blocking reads and writes of pageable memory have measured.
+    contests: Mutex<FxHashMap<ContestKey, Arc<Mutex<Contest>>>>,
 }
+
+/// A device as in `Tunings::key`, a direction, and a class of size.
+type ContestKey = (usize, usize, u32);
 
 impl Tunings {
     fn key(ends: [&Storage; 2]) -> [usize; 2] {
@@ -44,6 +51,11 @@ impl Tunings {
 
     fn speeds(&self, ends: [&Storage; 2]) -> Arc<Mutex<Speeds>> {
         lock(&self.speeds).entry(Self::key(ends)).or_default().clone()
+    }
+
+    pub fn contest(&self, gpu: &Storage, direction: Direction, class: u32) -> Arc<Mutex<Contest>> {
+        let key = (Self::key([gpu; 2])[0], direction.index(), class);
+        lock(&self.contests).entry(key).or_default().clone()
     }
 
     pub fn set(&self, ends: [&Storage; 2], tuning: Tuning) {
@@ -100,14 +112,15 @@ impl Core {
 pub(super) struct Router<'a> {
     pub core: &'a Core,
     pub forced: Option<Route>,
-    /// Whether the forced route also applies to a move within one context.
-    pub forces_local_moves: bool,
+    pub operation: Operation,
+    /// The staging memory of the plan that the new plan replaces.
+    pub staging: Option<Arc<Staging>>,
     pub probes: Probes,
 }
 
 impl<'a> Router<'a> {
     pub fn new(core: &'a Core, forced: Option<Route>) -> Self {
-        Self { core, forced, forces_local_moves: true, probes: Probes::default() }
+        Self { core, forced, operation: Operation::Batch, staging: None, probes: Probes::default() }
     }
 
     /// For a contiguous move of `bytes`, among `total` bytes that go between the same two ends.
@@ -120,6 +133,20 @@ impl<'a> Router<'a> {
         let (ends, tuning, forced) =
             self.facts(storages, storages.map(|end| end.is_reachable_by_peers()), bytes);
         choice::linear(&ends, bytes, total, &tuning, forced, self.core.pool().max_slot_len())
+    }
+
+    /// The route alone, for `bytes` that are one whole contiguous move, or that have to be packed.
+    pub fn route(
+        &mut self,
+        storages: [&Arc<Storage>; 2],
+        is_whole: bool,
+        bytes: usize,
+    ) -> Result<Route> {
+        if is_whole {
+            return self.linear(storages, bytes, bytes).map(|choice| choice.route);
+        }
+        let (ends, tuning, forced) = self.facts(storages, [false; 2], bytes);
+        choice::packed(ends, bytes, &tuning, forced, Chunking::STAGED).map(|choice| choice.route)
     }
 
     /// How a move that has this choice is compressed, if it is. This builds the kernels.
@@ -160,8 +187,13 @@ impl<'a> Router<'a> {
         bytes: usize,
     ) -> (Ends, Arc<Tuning>, Option<Route>) {
         let [src, dst] = storages.map(|storage| &**storage);
-        let forced =
-            self.forced.filter(|_| self.forces_local_moves || src.context_id() != dst.context_id());
+        let is_within_context = src.context_id() == dst.context_id();
+        let forced = self.forced.filter(|&route| match self.operation {
+            Operation::Batch => true,
+            // A grid that wraps around has moves within a context, whichever route joins its blocks.
+            Operation::Exchange(_) => !is_within_context || !route.is_peer(),
+            Operation::Collective(_) => !is_within_context,
+        });
         let (ends, probe) = self.core.ends([src, dst], direct, bytes, forced);
         if let Some(probe) = probe
             && self.probes.pending.iter().all(|known| !ptr::eq(known.0.link, probe.link))

@@ -9,6 +9,7 @@ use crate::core::channel::{Channel, Neighbour};
 use crate::core::moves::Move;
 use crate::core::plan::Plan;
 use crate::driver::mark::Mark;
+use crate::route::app_queues::AppQueues;
 use crate::schedule::transfer::Transfer;
 use crate::schedule::{Caller, Launch, Report};
 use crate::wire::endpoint::lane::Lane;
@@ -23,6 +24,10 @@ impl Plan {
     /// A launch that follows the work that the app has put in the plan's queues and streams so far. If
     /// a driver fails here, that is the plan's run, and its neighbours hear of it.
     pub fn launch(&self, caller: Caller) -> Result<Launch> {
+        if let Some(homes) = self.homes() {
+            let app_queues = Some(AppQueues::new(homes.clone()));
+            return Ok(Launch { caller, app_queues, ..Launch::default() });
+        }
         Launch::after(&self.with_streams, &self.app_queues, caller).inspect_err(|error| {
             for Neighbour { channel, cargoes, .. } in &self.neighbours {
                 channel.fail_step(cargoes[0].len, error);
@@ -38,6 +43,15 @@ impl Core {
         let spec = plan.borrow().spec.clone();
         if !plan.borrow().neighbours.is_empty() {
             return self.submit_step(plan, launch);
+        }
+        // A future that holds only the graph's state is a fraction of the size, and quicker to make.
+        if launch.app_queues.is_some() {
+            return self.scheduler.submit(spec, launch, |task| async move {
+                let plan: &Plan = plan.borrow();
+                plan.graph().expect("only a graph runs in the app's queues").run(&task).await?;
+                plan.probes.start();
+                Ok(())
+            });
         }
         self.scheduler.submit(spec, launch, |task| async move {
             let plan: &Plan = plan.borrow();

@@ -35,6 +35,15 @@ pub struct Quirks {
     pub barriers_tested: bool,
     /// A marker runs on the device as a kernel does, while a barrier with no wait list costs nothing.
     pub markers_are_slow: bool,
+    /// A kernel that fails on the device makes every later command of its context fail too.
+    pub kernel_faults_persist: bool,
+    /// Asking after an event takes over a microsecond, unless a later event is known to have ended.
+    pub queries_are_slow: bool,
+    /// The status of a command that has failed is negative. Other drivers tell that only in a wait.
+    pub status_shows_failure: bool,
+    /// An app can still read and write a range of which only a part is pinned. ROCm looks up only the start
+    /// of a range, and Intel's source shows no check of its end.
+    pub pins_parts_safely: bool,
     /// How many of our barriers an app's queue should hold at once.
     pub max_barriers: Option<usize>,
     /// A buffer with `CL_MEM_ALLOC_HOST_PTR` lies in the device's own memory all the same.
@@ -66,6 +75,10 @@ impl Quirks {
         finish_waits: false,
         barriers_tested: false,
         markers_are_slow: false,
+        kernel_faults_persist: false,
+        queries_are_slow: false,
+        status_shows_failure: false,
+        pins_parts_safely: false,
         max_barriers: None,
         ignores_alloc_host_ptr: false,
         rectangles_work: true,
@@ -116,6 +129,11 @@ static TABLE: &[Row] = &[
             imports_stay_acquired: true,
             // A marker makes the GPU change to its context, for 140 µs if another context ran last.
             markers_are_slow: true,
+            // An event for a kernel costs the host 3 µs, which a short exchange cannot spare.
+            kernel_faults_persist: true,
+            queries_are_slow: true,
+            status_shows_failure: true,
+            pins_parts_safely: true,
             max_barriers: Some(16),
             ignores_alloc_host_ptr: true,
             // It calls every layer but the first invalid.

@@ -6,7 +6,6 @@ use super::boundary::{array, guard, note_transfer};
 use super::engine::clferry_engine;
 use crate::base::error::Error;
 use crate::interop::RawEnd;
-use crate::untyped::BlockingCall;
 use crate::untyped::header::*;
 
 #[unsafe(no_mangle)]
@@ -25,7 +24,7 @@ pub unsafe extern "C" fn clferry_copy(
     guard(|| unsafe {
         let ferry = clferry_engine::at(engine)?;
         let (plan, queues) = ferry.untyped.typed.prepare_raw(src, dst, size)?;
-        ferry.run(BlockingCall { plan, queues: queues.into() })
+        ferry.after(&queues, || ferry.untyped.typed.0.run_after_app(plan))
     })
 }
 

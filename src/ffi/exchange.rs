@@ -11,7 +11,7 @@ use crate::base::process;
 use crate::core::exchange::Exchange;
 use crate::schedule::Report;
 use crate::untyped::header::*;
-use crate::untyped::{self, grid_block};
+use crate::untyped::{self, Lifespan, grid_block};
 
 pub type clferry_exchange = untyped::Exchange;
 
@@ -38,7 +38,7 @@ pub unsafe extern "C" fn clferry_exchange_create(
 ) -> cl_int {
     guard(|| unsafe {
         let (made, ferry) = (result(exchange, "exchange")?, clferry_engine::at(engine)?);
-        *made = Box::into_raw(Box::new(untyped::Exchange::new(&ferry.untyped)));
+        *made = Box::into_raw(Box::new(untyped::Exchange::new(&ferry.untyped, Lifespan::ManyRuns)));
         Ok(())
     })
 }
@@ -115,6 +115,11 @@ pub unsafe extern "C" fn clferry_grid_block(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn clferry_exchange_start(exchange: *mut clferry_exchange) -> cl_int {
     guard(|| unsafe { exchange_at(exchange) }?.runs.start())
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn clferry_exchange_join(exchange: *mut clferry_exchange) -> cl_int {
+    guard_outcome(|| unsafe { exchange_at(exchange) }?.runs.join().map(|()| None))
 }
 
 #[unsafe(no_mangle)]

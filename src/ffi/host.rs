@@ -9,7 +9,6 @@ use super::{boundary, cl_command_queue, cl_int, cl_mem};
 use crate::base::direction::Direction;
 use crate::base::error::{About, ENDS, Result};
 use crate::core::host::Named;
-use crate::core::moves::Move;
 use crate::driver::span::Span;
 use crate::interop::RawEnd;
 
@@ -33,10 +32,7 @@ unsafe fn copy_host(
     let (host, pinned) = found.about(ENDS[direction.opposite().index()])?;
     let (core, region) = (&ferry.untyped.typed.0, &region);
     ferry.after(&[queue], || match pinned {
-        Some(pinned) if direction.is_write() => {
-            core.copy_and_wait("upload", Move::linear(&pinned.region, region))
-        }
-        Some(pinned) => core.copy_and_wait("download", Move::linear(region, &pinned.region)),
+        Some(pinned) => core.copy_pinned(region, &pinned.region, direction),
         None => core.copy_host(
             region,
             unsafe { Span::new(host.cast(), size) },

@@ -167,6 +167,7 @@ const _: unsafe extern "C" fn(
     *const clferry_place,
 ) -> cl_int = clferry_exchange_add_halos;
 const _: unsafe extern "C" fn(*mut clferry_exchange) -> cl_int = clferry_exchange_start;
+const _: unsafe extern "C" fn(*mut clferry_exchange) -> cl_int = clferry_exchange_join;
 const _: unsafe extern "C" fn(*mut clferry_exchange) -> cl_int = clferry_exchange_wait;
 const _: unsafe extern "C" fn(*mut clferry_exchange) -> cl_int = clferry_exchange_run;
 const _: unsafe extern "C" fn(*mut clferry_exchange, *mut cl_bool) -> cl_int =

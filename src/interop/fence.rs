@@ -3,7 +3,8 @@
 //! A marker in each queue tells us when the app's earlier work has ended, and a barrier on a user
 //! event holds its later work until the job has. The markers go in before the job takes its place in
 //! the order, and the barriers after. So a job only ever waits for the barriers of earlier jobs, and
-//! threads that share queues form no cycle.
+//! threads that share queues form no cycle. An earlier exchange puts no more commands into the app's queues
+//! from then on, since they would land behind the barriers.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -76,7 +77,7 @@ impl Fence {
             holds_app_queues: true,
             ..Launch::default()
         };
-        core.submit(plan, launch)
+        core.submit(plan, launch).inspect(|_| core.scheduler.close_app_queues())
     }
 
     /// Puts a barrier into each queue, and returns the event of the last.

@@ -97,7 +97,7 @@ impl Engine {
         // SAFETY: the caller's promise.
         let (plan, queues) = unsafe { self.prepare_raw(src, dst, size) }?;
         queues.iter().try_for_each(Queue::finish)?;
-        self.0.run(plan)?.wait()
+        self.0.run_after_app(plan)
     }
 
     /// As [`copy_raw`](Self::copy_raw), but it returns at once and holds later work in both queues

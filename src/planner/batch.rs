@@ -10,6 +10,9 @@ use crate::base::units::{KIB, MIB};
 /// From this length on, a piece's own commands cost less than packing it.
 pub const LONG_PIECE: usize = MIB;
 
+/// The same for a piece in pinned host memory, which the host would have to copy in order to pack it.
+pub const LONG_PINNED_PIECE: usize = 256 * KIB;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Piece {
     /// The source's and the destination's index in the plan's list of buffers.

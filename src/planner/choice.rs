@@ -14,18 +14,28 @@ pub struct RouteChoice {
     pub uses_pool: bool,
     /// Whether the source, and whether the destination, is mapped.
     pub map: [bool; 2],
-    /// Whether the host writes the destination past its cache, which a long move would only flood.
-    pub streaming: bool,
+    pub memcpy: Memcpy,
     pub chunking: Chunking,
     /// A peer route that was forced fails where it would otherwise fall back to staging.
     pub forced: bool,
+}
+
+/// How the host copies the bytes that it moves itself.
+#[derive(Debug, Clone, Copy, PartialEq, Default)]
+pub enum Memcpy {
+    /// On the polling thread alone, so that a caller which waits finds them in its own core's cache.
+    OneThread,
+    #[default]
+    Threads,
+    /// On all threads and past the cache, which a long move would only flood.
+    Streaming,
 }
 
 impl RouteChoice {
     /// A choice that maps neither end.
     pub fn unmapped(route: Route, chunking: Chunking, forced: bool) -> Self {
         let uses_pool = route == Route::Staged;
-        Self { route, uses_pool, map: [false; 2], streaming: false, chunking, forced }
+        Self { route, uses_pool, map: [false; 2], memcpy: Memcpy::Threads, chunking, forced }
     }
 }
 
@@ -33,6 +43,9 @@ impl RouteChoice {
 const WORTH_MAPPING: usize = 4 * MIB;
 
 const WORTH_STREAMING: usize = 8 * MIB;
+
+/// An app reads a download of up to this length so much sooner from its own cache that threads gain nothing.
+pub const FITS_CACHE: usize = 4 * MIB;
 
 /// Whether a GPU's driver moves pageable bytes sooner by itself than we do through a slot.
 /// `direction` is what happens to the GPU's end.
@@ -78,11 +91,16 @@ pub fn linear(
         Route::CudaPeer | Route::Local if !src.on_host => Chunking::ON_DEVICE,
         _ => Chunking::ONE_LEG,
     };
+    let memcpy = match bytes {
+        WORTH_STREAMING.. => Memcpy::Streaming,
+        _ if route == Route::Staged && dst.host && total <= FITS_CACHE => Memcpy::OneThread,
+        _ => Memcpy::Threads,
+    };
     Ok(RouteChoice {
         route,
         uses_pool,
         map,
-        streaming: bytes >= WORTH_STREAMING,
+        memcpy,
         chunking,
         forced: forced.is_some(),
     })

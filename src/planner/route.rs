@@ -44,6 +44,11 @@ impl Route {
         self.c_name().to_str().unwrap_or_default()
     }
 
+    /// Whether it goes from one GPU to another, and not through the host.
+    pub(crate) fn is_peer(self) -> bool {
+        matches!(self, Self::CudaPeer | Self::AmdPeer)
+    }
+
     pub(crate) fn c_name(self) -> &'static CStr {
         match self {
             Self::Staged => c"staged",

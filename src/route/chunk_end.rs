@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use cl3::error_codes::{
-    CL_BUILD_PROGRAM_FAILURE, CL_COMPILER_NOT_AVAILABLE, CL_INVALID_BUILD_OPTIONS,
+    CL_BUILD_PROGRAM_FAILURE, CL_COMPILER_NOT_AVAILABLE, CL_INVALID_BUILD_OPTIONS, CL_INVALID_VALUE,
 };
 
 use crate::base::direction::Direction;
 use crate::base::error::{Error, Result};
-use crate::driver::opencl::{Kernel, Mem};
+use crate::driver::opencl::{Context, Kernel, Mem};
 use crate::driver::rect::Rect;
 use crate::memory::kind::opencl::OpenClMemory;
 use crate::memory::region::Region;
@@ -18,7 +18,7 @@ use crate::memory::storage::Storage;
 use crate::planner::batch::Layout;
 use crate::planner::rect::{PackMethod, pack_method};
 
-const PACK_SOURCE: &str = include_str!("../../kernels/pack.cl");
+pub(super) const PACK_SOURCE: &str = include_str!("../../kernels/pack.cl");
 
 /// All its storages are in one context, or all on the host.
 #[derive(Clone, Copy)]
@@ -105,7 +105,7 @@ impl<'a> ChunkEnd<'a> {
     }
 
     /// How its OpenCL device would pack a source, or unpack a destination.
-    pub(super) fn pack_method(self, direction: Direction) -> PackMethod {
+    pub fn pack_method(self, direction: Direction) -> PackMethod {
         let Some(OpenClMemory { context, mem, .. }) = self.storage().opencl() else {
             return PackMethod::Commands;
         };
@@ -136,19 +136,31 @@ impl<'a> ChunkEnd<'a> {
             self.storage().opencl().filter(|_| self.pack_method(direction) == PackMethod::Kernel);
         let Some(OpenClMemory { context, .. }) = device else { return Ok(None) };
         let name = if matches!(self, Self::Rows(..)) { c"move_rows" } else { c"move_pieces" };
-        match context.kernel(PACK_SOURCE, "", name) {
-            // Commands can move the same bytes, only more slowly.
-            Err(Error::Driver {
-                code:
-                    CL_BUILD_PROGRAM_FAILURE | CL_COMPILER_NOT_AVAILABLE | CL_INVALID_BUILD_OPTIONS,
-                ..
-            }) => {
-                context.builds_kernels.store(false, Relaxed);
-                Ok(None)
-            }
-            built => built.map(Some),
-        }
+        unless_rejected(context, context.kernel(PACK_SOURCE, "", name))
     }
+}
+
+/// Gives `None` if the compiler has rejected the pack kernels, and gives them up in that context.
+/// Commands can move the same bytes, only more slowly.
+pub(super) fn unless_rejected<T>(context: &Context, built: Result<T>) -> Result<Option<T>> {
+    match built {
+        Err(Error::Driver {
+            code: CL_BUILD_PROGRAM_FAILURE | CL_COMPILER_NOT_AVAILABLE | CL_INVALID_BUILD_OPTIONS,
+            ..
+        }) => {
+            context.builds_kernels.store(false, Relaxed);
+            Ok(None)
+        }
+        built => built.map(Some),
+    }
+}
+
+/// NVIDIA's driver calls some valid rectangles invalid. Nothing has moved then, and from here on the
+/// context moves its rectangles in another way.
+pub(super) fn is_refused_rectangle(context: &Context, outcome: &Result<()>) -> bool {
+    let refused = matches!(outcome, Err(Error::Driver { call, code: CL_INVALID_VALUE, .. }) if call.ends_with("Rect"));
+    context.takes_rectangles.fetch_and(!refused, Relaxed);
+    refused
 }
 
 pub(super) fn mem_of(storage: &Storage) -> &Mem {

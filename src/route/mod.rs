@@ -4,8 +4,6 @@
 //! no waker is involved. Once begun, a route is polled to its end, after an error or a cancel too,
 //! so whatever it has lent to a driver outlives the commands that use it.
 
-pub mod chunk_end;
-pub mod codec;
 use crate::base::error::Result;
 use crate::planner::choice::RouteChoice;
 use crate::planner::chunks::Chunking;
@@ -14,8 +12,12 @@ use crate::route::chunk_end::ChunkEnd;
 use crate::route::staged::ReadLimit;
 use crate::route::task::Task;
 
+pub mod app_queues;
+pub mod chunk_end;
+pub mod codec;
 #[cfg(feature = "cuda")]
 mod cuda;
+pub mod graph;
 pub mod launch;
 pub mod local;
 mod one_hop;

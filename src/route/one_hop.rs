@@ -17,7 +17,7 @@ pub async fn copy(Chunk { task, src, dst, len, choice }: Chunk<'_>) -> Result<()
         let to = dst.map(len).await?;
         let moved = match (&from, &to) {
             (Some(from), Some(to)) => {
-                task.copy_on_host(from.span(), to.span(), choice.streaming).await;
+                task.copy_on_host(from.span(), to.span(), choice.memcpy).await;
                 Ok(())
             }
             (Some(from), None) => dst.copy_by_driver(from.span()).await,

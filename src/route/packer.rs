@@ -1,13 +1,10 @@
 //! Has an OpenCL device pack the bytes of a chunk's end, or unpack them.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
-use cl3::error_codes::CL_INVALID_VALUE;
-
-use super::chunk_end::mem_of;
+use super::chunk_end::{is_refused_rectangle, mem_of};
 use crate::base::direction::Direction;
-use crate::base::error::{Error, Result};
+use crate::base::error::Result;
 use crate::driver::cache::Cached;
 use crate::driver::info::DeviceKind;
 use crate::driver::opencl::{Arg, Commands, Context, Kernel, Mem, Queue};
@@ -64,14 +61,6 @@ impl<'a> Packer<'a> {
         (0..self.end.count()).map(|index| self.end.part(index, self.len))
     }
 
-    /// NVIDIA's driver calls some valid rectangles invalid. Nothing has moved then, and from here
-    /// on the context moves its rectangles in another way.
-    fn is_refusal(&self, outcome: &Result<()>) -> bool {
-        let refused = matches!(outcome, Err(Error::Driver { call, code: CL_INVALID_VALUE, .. }) if call.ends_with("Rect"));
-        self.context.takes_rectangles.fetch_and(!refused, Relaxed);
-        refused
-    }
-
     /// Moves the chunk between the end and a slot. Commands do so directly where they can.
     pub async fn copy_slot(&self, slot: Span<'_>) -> Result<()> {
         let method = self.end.pack_method(self.direction);
@@ -93,7 +82,7 @@ impl<'a> Packer<'a> {
                     }),
                 })
                 .await;
-            if !self.is_refusal(&outcome) {
+            if !is_refused_rectangle(self.context, &outcome) {
                 return outcome;
             }
         }
@@ -104,7 +93,7 @@ impl<'a> Packer<'a> {
     pub async fn copy_packed(&self, packed: &Mem, slot: Option<Span<'_>>) -> Result<()> {
         let table = self.upload_table().await?;
         let outcome = self.copy_with_table(table.as_deref(), packed, slot).await;
-        if self.is_refusal(&outcome) {
+        if is_refused_rectangle(self.context, &outcome) {
             self.copy_with_table(table.as_deref(), packed, slot).await
         } else {
             outcome

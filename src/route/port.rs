@@ -10,7 +10,7 @@ use crate::memory::allocation::Allocation;
 use crate::memory::kind::opencl::OpenClMemory;
 use crate::memory::lock::{BufferLock, LockMode};
 use crate::memory::storage::Storage;
-use crate::planner::choice::RouteChoice;
+use crate::planner::choice::{Memcpy, RouteChoice};
 use crate::route::chunk_end::ChunkEnd;
 use crate::route::task::{CountGuard, Task};
 
@@ -29,17 +29,14 @@ pub struct Port<'a> {
 pub struct HostCopy {
     /// An OpenCL buffer is reached by mapping it, and not by read and write commands.
     pub maps: bool,
-    /// The host writes the end past its cache.
-    pub streams: bool,
+    pub memcpy: Memcpy,
 }
 
 impl HostCopy {
     pub fn chosen(choice: &RouteChoice, direction: Direction) -> Self {
         // A device soon reads a slot, so a slot is never written past the cache.
-        Self {
-            maps: choice.map[direction.index()],
-            streams: choice.streaming && direction.is_write(),
-        }
+        let memcpy = if direction.is_write() { choice.memcpy } else { Memcpy::Threads };
+        Self { maps: choice.map[direction.index()], memcpy }
     }
 }
 
@@ -93,7 +90,7 @@ impl<'a> Port<'a> {
             return self.copy_by_driver(slot).await;
         };
         let [from, to] = self.direction.source_first(access.span(), slot);
-        self.task.copy_on_host(from, to, self.method.streams).await;
+        self.task.copy_on_host(from, to, self.method.memcpy).await;
         self.unmap(Some(access)).await
     }
 

@@ -21,7 +21,9 @@ use crate::memory::kind::opencl::OpenClMemory;
 use crate::memory::lock::BufferLock;
 use crate::memory::pool::pinner::PinTarget;
 use crate::memory::pool::{Account, Pool, Slot};
+use crate::planner::choice::Memcpy;
 use crate::planner::route::Route;
+use crate::route::app_queues::AppQueues;
 use crate::route::threads::{PART, Threads};
 use crate::trace::Trace;
 
@@ -54,6 +56,8 @@ pub struct Task {
     writing: AtomicUsize,
     borrowing: AtomicUsize,
     awaited_device: Mutex<Option<&'static DeviceInfo>>,
+    /// Set for a job that puts its commands into the app's own queues.
+    pub app_queues: Option<AppQueues>,
 }
 
 /// Adds one to a counter for as long as it lives.
@@ -68,7 +72,7 @@ impl Drop for CountGuard<'_> {
 }
 
 impl Task {
-    pub fn new(resources: Arc<Resources>) -> Self {
+    pub fn new(resources: Arc<Resources>, app_queues: Option<AppQueues>) -> Self {
         Self {
             id: resources.trace.map_or(0, |_| unique_id()),
             resources,
@@ -84,6 +88,7 @@ impl Task {
             writing: 0.into(),
             borrowing: 0.into(),
             awaited_device: Mutex::default(),
+            app_queues,
         }
     }
 
@@ -186,10 +191,16 @@ impl Task {
     /// For work that has so far written only memory of its own.
     pub fn forget_writes(&self) {
         self.wrote.store(false, Relaxed);
+        self.bytes.store(0, Relaxed);
     }
 
     pub fn is_writing(&self) -> bool {
         self.writing.load(Relaxed) > 0
+    }
+
+    /// Says that the job may time out if it stays left waiting for this device.
+    pub(super) fn note_awaited_device(&self, device: &'static DeviceInfo) {
+        lock(&self.awaited_device).get_or_insert(device);
     }
 
     /// The device that the last poll was left waiting for, if giving up on it would be safe.
@@ -216,6 +227,7 @@ impl Task {
     /// Lets other jobs have the queues. A caller's handle keeps the task long after its work.
     pub fn release_queues(&self) {
         lock(&self.queues).clear();
+        self.app_queues.iter().for_each(AppQueues::release_markers);
     }
 
     /// Polls `ready` until it gives a value. A cancel ends the wait.
@@ -280,7 +292,7 @@ impl Task {
             pending.poll().map_or_else(
                 || {
                     if can_time_out {
-                        lock(&self.awaited_device).get_or_insert(pending.device());
+                        self.note_awaited_device(pending.device());
                     }
                     poll_again(context)
                 },
@@ -293,14 +305,14 @@ impl Task {
         outcome
     }
 
-    /// Copies host memory on the engine's threads. With `streaming`, the stores bypass the cache.
-    pub async fn copy_on_host(&self, from: Span<'_>, to: Span<'_>, streaming: bool) {
-        let copy = if streaming { Span::stream_from } else { Span::copy_from };
+    pub async fn copy_on_host(&self, from: Span<'_>, to: Span<'_>, memcpy: Memcpy) {
+        let copy = if memcpy == Memcpy::Streaming { Span::stream_from } else { Span::copy_from };
+        let part_len = if memcpy == Memcpy::OneThread { to.len().max(1) } else { PART };
         let part = |index: usize| {
-            let (start, len) = (index * PART, PART.min(to.len() - index * PART));
+            let (start, len) = (index * part_len, part_len.min(to.len() - index * part_len));
             copy(to.part(start, len), from.part(start, len));
         };
-        self.run_on_host(to.len().div_ceil(PART), &part).await;
+        self.run_on_host(to.len().div_ceil(part_len), &part).await;
     }
 
     /// Calls `part` with each number below `parts`, on the engine's threads.
@@ -311,12 +323,12 @@ impl Task {
     }
 
     /// The time, if there is a timeline to put it in.
-    fn now(&self) -> Option<Instant> {
+    pub(super) fn now(&self) -> Option<Instant> {
         self.resources.trace.map(|_| Instant::now())
     }
 
     /// Puts a step that ends now in the timeline.
-    fn trace(
+    pub(super) fn trace(
         &self,
         began: Option<Instant>,
         device: Option<&DeviceInfo>,

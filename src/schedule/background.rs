@@ -18,7 +18,7 @@ use crate::wire::polling::{Poller, poll_all};
 const LINGER: Duration = Duration::from_millis(10);
 const POLL_INTERVAL: Duration = Duration::from_micros(150);
 
-/// How often commands that timed out are polled.
+/// How often commands that timed out are polled, and tails that outlast `LINGER`.
 const STUCK_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 pub fn start(scheduler: Arc<Scheduler>) -> Result<JoinHandle<()>> {
@@ -68,7 +68,8 @@ fn run(scheduler: &Scheduler) -> DriverGuard {
     let (mut seen, mut active) = (0, Instant::now());
     loop {
         let any_stuck = scheduler.poll_stuck();
-        if scheduler.closed.load(SeqCst) && scheduler.pending() == 0 {
+        scheduler.drive_due_tails(None);
+        if scheduler.closed.load(SeqCst) && scheduler.is_idle() {
             return inside;
         }
         if let Some(progressed) = poll_round(scheduler) {
@@ -87,7 +88,7 @@ fn run(scheduler: &Scheduler) -> DriverGuard {
             // A call of `wake` after this check sees `asleep`, and unparks this thread.
             if scheduler.wake_count.load(SeqCst) == seen {
                 inside = pause(scheduler, inside, || {
-                    if any_stuck {
+                    if any_stuck || scheduler.has_tails() {
                         thread::park_timeout(STUCK_POLL_INTERVAL)
                     } else {
                         thread::park()

@@ -15,7 +15,16 @@ use crate::base::sync::{catch_panic, lock};
 use crate::base::timeout::Timeout;
 use crate::driver::mark::Marks;
 use crate::memory::access::{Access, Accesses};
+use crate::route::app_queues::AppQueues;
 use crate::route::task::Task;
+
+/// Whether the thread that drives a job may be kept waiting inside a driver.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Patience {
+    Polls,
+    /// It has nothing else to do. Only a job in the app's queues makes use of that.
+    Blocks,
+}
 
 /// Work that timed out. It is still polled, so that what it holds comes back if the device does.
 pub struct Stuck {
@@ -64,6 +73,10 @@ impl LastSteps {
 impl Scheduler {
     /// Polls an admitted job unless another thread is doing so, and says whether it made progress.
     pub fn drive(&self, job: &Job) -> bool {
+        self.drive_as(job, Patience::Polls)
+    }
+
+    pub(super) fn drive_as(&self, job: &Job, patience: Patience) -> bool {
         if !job.is_admitted() {
             return false;
         }
@@ -79,13 +92,19 @@ impl Scheduler {
         if body.work.is_none() {
             return false;
         }
-        let steps = job.task.steps();
+        let (steps, app_queues) = (job.task.steps(), job.task.app_queues.as_ref());
+        app_queues.inspect(|app| app.allow_blocking(patience == Patience::Blocks));
         let polled = match self.try_begin(job, &mut body) {
             Ok(true) => self.poll_work(job, &mut body, steps),
             Ok(false) => Poll::Pending,
             Err(error) => Poll::Ready(Err(error)),
         };
-        let Poll::Ready(outcome) = polled else { return job.task.steps() != steps };
+        let Poll::Ready(outcome) = polled else {
+            let detachment = app_queues.and_then(AppQueues::detachment).filter(|_| !job.is_detached());
+            let Some(outcome) = detachment else { return job.task.steps() != steps };
+            self.detach(job, body, outcome.clone());
+            return true;
+        };
         self.conclude(job, body, outcome.map_err(|error| error.during(job.spec.operation)));
         true
     }
@@ -108,6 +127,9 @@ impl Scheduler {
             if !job.is_admitted() {
                 return Ok(false);
             }
+        }
+        if !self.drive_tails_before(job) {
+            return Ok(false);
         }
         body.began = Some(Instant::now());
         job.task.step();
@@ -155,7 +177,11 @@ impl Scheduler {
         // Its buffers, slots and queues are released before the outcome is published.
         catch_panic(|| drop(work));
         job.task.release_queues();
-        self.retire(job, &outcome, None);
+        if job.is_detached() {
+            self.retire_tail(job, &outcome);
+        } else {
+            self.retire(job, &outcome, None);
+        }
         last_steps.run(&outcome, began);
         job.publish(outcome, began);
     }

@@ -13,6 +13,7 @@ use crate::base::error::{Error, Result};
 use crate::base::sync::{catch_panic, lock};
 use crate::memory::access::Access;
 use crate::planner::route::Route;
+use crate::route::task::Task;
 
 thread_local! {
     static HELD: RefCell<Vec<Access>> = const { RefCell::new(Vec::new()) };
@@ -85,8 +86,8 @@ impl Scheduler {
             class: JobClass::Held,
             accesses: smallvec![access],
         };
-        run_queue
-            .add(spec, |spec, id| Job::new(self, id, spec, self.task(), None, Launch::default()))
+        let task = Arc::new(Task::new(self.resources.clone(), None));
+        run_queue.add(spec, |spec, id| Job::new(self, id, spec, task, None, Launch::default()))
     }
 }
 

@@ -13,6 +13,7 @@ impl Scheduler {
     /// that a timeline is being written. The caller then submits a job instead.
     pub fn inline(
         &self,
+        route: Route,
         accesses: &[Access],
         copy: impl FnOnce() -> Result<()>,
     ) -> Option<Result<Report>> {
@@ -24,7 +25,7 @@ impl Scheduler {
         }
         let (elapsed, queued) = (began.elapsed(), Duration::ZERO);
         Some(outcome.map(|()| Report {
-            route: Route::Direct,
+            route,
             bytes,
             link_bytes: bytes,
             elapsed,

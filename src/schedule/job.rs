@@ -21,6 +21,7 @@ use crate::memory::access::Accesses;
 use crate::memory::storage::Storage;
 use crate::planner::order::JobId;
 use crate::planner::route::Route;
+use crate::route::app_queues::AppQueues;
 use crate::route::task::Task;
 use crate::trace::TransferSpan;
 
@@ -56,6 +57,8 @@ pub enum JobClass {
     Kernel(u64),
     /// It depends on another rank, which may be waiting for any job of this class.
     Remote,
+    /// Its commands wait in the app's own queues, perhaps for any job of this class.
+    InAppQueues,
     /// Not polled: the submitter does the work itself once it may begin.
     Held,
 }
@@ -70,7 +73,7 @@ impl JobClass {
         match self {
             Self::Copy { .. } => 8,
             Self::Kernel(_) => 16,
-            Self::Remote | Self::Held => usize::MAX,
+            Self::Remote | Self::InAppQueues | Self::Held => usize::MAX,
         }
     }
 }
@@ -110,6 +113,8 @@ pub struct Launch {
     pub claim: Option<Arc<Claim>>,
     /// The job holds up the app's queues, so the process's exit cancels it.
     pub holds_app_queues: bool,
+    /// A job of the class `InAppQueues` has these in place of marks.
+    pub app_queues: Option<AppQueues>,
 }
 
 impl Launch {
@@ -147,6 +152,8 @@ pub struct Job {
     pub(super) holds_app_queues: bool,
     /// Set for a job of the class `Remote`, with the waker that ends its parking.
     pub(super) parking: Option<(Arc<Parking>, Waker)>,
+    /// When it left the order, if only its tail is left.
+    pub(super) detached_at: OnceLock<Instant>,
     /// Set under the lock of `sleepers`, so that nobody goes to sleep just after it.
     outcome: OnceLock<Result<Report>>,
     sleepers: Mutex<Sleepers>,
@@ -205,6 +212,7 @@ impl Job {
             }),
             waiters: AtomicUsize::new(0),
             admitted: AtomicBool::new(false),
+            detached_at: OnceLock::new(),
             outcome: OnceLock::new(),
             sleepers: Mutex::default(),
             changed: Condvar::new(),
@@ -249,6 +257,10 @@ impl Job {
         self.outcome.get().is_some()
     }
 
+    pub fn is_detached(&self) -> bool {
+        self.detached_at.get().is_some()
+    }
+
     pub fn has_succeeded(&self) -> bool {
         matches!(self.outcome.get(), Some(Ok(_)))
     }
@@ -281,7 +293,7 @@ impl Job {
     pub(super) fn publish(&self, outcome: Result<()>, began: Option<Instant>) {
         let (route, bytes, elapsed) = (self.route(), self.spec.bytes, self.submitted.elapsed());
         let queued = began.map_or(elapsed, |began| began.saturating_duration_since(self.submitted));
-        if let Some(trace) = self.task.resources.trace {
+        if let Some(trace) = self.task.resources.trace.filter(|_| !self.has_ended()) {
             let (id, operation, submitted) = (self.task.id, self.spec.operation, self.submitted);
             trace.transfer(TransferSpan {
                 id,

@@ -16,6 +16,7 @@ mod job;
 mod parking;
 mod rota;
 mod run_queue;
+mod tails;
 pub mod transfer;
 mod wait;
 
@@ -33,6 +34,7 @@ pub use self::run_queue::Counters;
 use self::run_queue::RunQueue;
 use crate::base::error::{Error, Result};
 use crate::base::sync::{box_pin, lock};
+use crate::base::units::MIB;
 use crate::base::{exit, process};
 use crate::memory::access::Access;
 use crate::route::task::{Resources, Task};
@@ -42,6 +44,9 @@ use crate::wire::polling::{Poller, poll_all};
 /// Submitting is refused while this much work is pending.
 pub const MAX_PENDING: usize = 1_000_000;
 
+/// The first reads of a shorter job in the app's queues take about as long as waking a thread does.
+const LONG_IN_APP_QUEUES: usize = 16 * MIB;
+
 pub struct Scheduler {
     pub resources: Arc<Resources>,
     pub timeout: Option<Duration>,
@@ -49,6 +54,8 @@ pub struct Scheduler {
     engine: u64,
     run_queue: Mutex<RunQueue>,
     stuck: Mutex<Vec<Stuck>>,
+    /// How many tails the run queue has.
+    tail_count: AtomicUsize,
     thread: OnceLock<Thread>,
     joiner: Mutex<Option<JoinHandle<()>>>,
     /// Counts the times that there may have been new work for the background thread.
@@ -81,6 +88,7 @@ impl Scheduler {
             engine,
             run_queue: Mutex::default(),
             stuck: Mutex::default(),
+            tail_count: AtomicUsize::new(0),
             thread: OnceLock::new(),
             joiner: Mutex::default(),
             wake_count: AtomicU64::new(0),
@@ -105,7 +113,7 @@ impl Scheduler {
         let joiner = lock(&self.joiner).take();
         if let Some(joiner) = joiner
             && joiner.thread().id() != thread::current().id()
-            && self.pending() == 0
+            && self.is_idle()
             && !exit::Stage::Halted.is_reached()
         {
             let _ = joiner.join();
@@ -121,18 +129,23 @@ impl Scheduler {
         lock(&self.run_queue).counters.pending
     }
 
+    fn is_idle(&self) -> bool {
+        self.pending() == 0 && !self.has_tails()
+    }
+
     /// Puts work in the order. Unless the caller is going to wait, it begins the work on this thread if
     /// nothing holds it back.
     pub fn submit<F>(
         self: &Arc<Self>,
         spec: JobSpec,
-        launch: Launch,
+        mut launch: Launch,
         work: impl FnOnce(Arc<Task>) -> F,
     ) -> Result<Transfer>
     where
         F: Future<Output = Result<()>> + Send + 'static,
     {
-        let (task, caller, claim) = (self.task(), launch.caller, launch.claim.clone());
+        let task = Arc::new(Task::new(self.resources.clone(), launch.app_queues.take()));
+        let (caller, claim) = (launch.caller, launch.claim.clone());
         let work = box_pin(|| work(task.clone()));
         let mut run_queue = match claim {
             Some(_) => lock(&self.run_queue),
@@ -157,18 +170,21 @@ impl Scheduler {
             self.drive(job);
             job.waiters.fetch_sub(1, SeqCst);
         }
+        // A job that cannot begin yet keeps its place in the app's queues by markers.
+        if let Some(app) = job.task.app_queues.as_ref().filter(|_| job.task.steps() == 0) {
+            app.close();
+        }
         if job.is_remote() {
             poll_all(Poller::App);
             self.wake(Urgency::NextPoll);
         } else if job.is_admitted() && !job.has_ended() {
             // The submitter of a short copy is usually about to wait for it.
-            let is_short = matches!(job.spec.class, JobClass::Copy { size: 0, .. });
+            let is_short = match job.spec.class {
+                JobClass::InAppQueues => job.spec.bytes < LONG_IN_APP_QUEUES,
+                class => matches!(class, JobClass::Copy { size: 0, .. }),
+            };
             self.wake(if is_short { Urgency::NextPoll } else { Urgency::Now });
         }
-    }
-
-    fn task(&self) -> Arc<Task> {
-        Arc::new(Task::new(self.resources.clone()))
     }
 
     /// Locks the run queue, unless new work with these accesses must be refused.

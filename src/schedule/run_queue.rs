@@ -1,6 +1,7 @@
 //! Tracks which jobs wait and which may run, and records how each one ended.
 
 use std::collections::VecDeque;
+use std::slice;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -47,6 +48,10 @@ pub struct RunQueue {
     deferred: Pollable,
     /// The jobs that wait for a packet from another rank.
     parked: FxHashMap<JobId, Arc<Job>>,
+    /// The jobs in the order that put their commands into the app's queues.
+    pub in_app_queues: FxHashMap<JobId, Arc<Job>>,
+    /// Such jobs after they have left the order, until their commands have ended.
+    pub tails: Vec<Arc<Job>>,
     /// Counts the times that a job has become pollable.
     admissions: u64,
     pub counters: Counters,
@@ -85,6 +90,9 @@ impl RunQueue {
         };
         let job = Arc::new(make(spec, id));
         self.counters.pending += 1;
+        if job.task.app_queues.is_some() {
+            self.in_app_queues.insert(id, job.clone());
+        }
         if is_free {
             self.unblock(job.clone());
         } else {
@@ -208,6 +216,9 @@ impl RunQueue {
         let is_counted = job.spec.class != JobClass::Held;
         self.record(&job.spec.accesses, outcome, poisons, is_counted.then_some(job.spec.bytes));
         let before = self.admissions;
+        if job.task.app_queues.is_some() {
+            self.in_app_queues.remove(&job.id);
+        }
         if job.awaits_app.load(SeqCst) {
             self.pollable(job).awaiting_app.remove(job.id);
         } else {
@@ -218,6 +229,27 @@ impl RunQueue {
         }
         self.leave_order(job.id, &job.spec.accesses);
         self.admissions > before
+    }
+
+    /// As `retire`, for a job whose tail remains.
+    pub fn detach(&mut self, job: &Job, outcome: &Result<()>) -> bool {
+        self.tails.extend(self.in_app_queues.get(&job.id).cloned());
+        let poisons = outcome.as_ref().is_err_and(|error| self.poisons(job, error));
+        self.retire(job, outcome, poisons)
+    }
+
+    /// A job whose queued writes have failed has been counted as a success, which is taken back.
+    pub fn retire_tail(&mut self, job: &Job, outcome: &Result<()>) {
+        self.tails.retain(|tail| tail.id != job.id);
+        if let Err(error) = outcome
+            && !job.has_ended()
+        {
+            job.spec.accesses.iter().for_each(|access| access.poison(error));
+            self.forget_poison(&job.spec.accesses);
+            self.counters.completed -= 1;
+            self.counters.bytes_moved -= job.spec.bytes as u64;
+            self.counters.failed += 1;
+        }
     }
 
     fn leave_class(&mut self, class: JobClass) {
@@ -235,6 +267,7 @@ impl RunQueue {
     /// Whether work on these bytes would begin at once.
     pub fn is_clear(&mut self, access: &Access) -> bool {
         !self.order.conflicts_with(&access.usage())
+            && !self.tails.iter().any(|tail| tail.tail_conflicts_with(slice::from_ref(access)))
             && !access.allocation.is_stuck()
             && access.check().is_ok()
     }

@@ -8,6 +8,7 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use crate::base::error::Result;
+use crate::route::app_queues::Commitment;
 use crate::schedule::{Claim, Job, Report, Scheduler, Urgency};
 
 /// A copy or a kernel that has been submitted.
@@ -65,7 +66,7 @@ impl Transfer {
         self.wait_until(Instant::now().checked_add(timeout))
     }
 
-    fn wait_until(&self, deadline: Option<Instant>) -> Option<Result<Report>> {
+    pub(crate) fn wait_until(&self, deadline: Option<Instant>) -> Option<Result<Report>> {
         let outcome = self.scheduler.wait(&self.job, deadline)?;
         if let Some(claim) = &self.claim {
             claim.release();
@@ -98,6 +99,22 @@ impl Transfer {
             }
         }
         !self.job.awaits_app.load(SeqCst) && self.wait_timeout(own_time).is_some()
+    }
+
+    /// As `wait`, for a caller that no cancel need reach while the app's earlier work runs. With
+    /// `Commitment::Joins` the work's last writes may still be queued when it returns.
+    pub(crate) fn commit(
+        &self,
+        commitment: Commitment,
+        deadline: Option<Instant>,
+    ) -> Option<Result<()>> {
+        if !self.scheduler.commit(&self.job, commitment, deadline) {
+            return None;
+        }
+        if self.job.is_detached() && !self.job.has_ended() {
+            return Some(Ok(()));
+        }
+        Some(self.wait().map(drop))
     }
 
     /// Waits for a transfer of borrowed memory, even if something unwinds through the wait.

@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use super::drive::Patience;
 use super::run_queue::Reach;
 use super::{Job, Report, Scheduler, Urgency};
 use crate::base::backoff::Backoff;
@@ -11,6 +12,7 @@ use crate::base::error::Result;
 use crate::base::exit::Stage;
 use crate::base::process;
 use crate::base::sync::lock;
+use crate::route::app_queues::Commitment;
 use crate::wire::polling::{Poller, has_work_for, poll_all};
 
 /// How long a wait for another rank spins before it sleeps. A sleep takes several times as long as a
@@ -26,33 +28,67 @@ impl Scheduler {
         if job.is_remote() {
             return self.wait_on_ranks(Some(job), deadline, || job.outcome());
         }
+        self.drive_until(job, deadline, Patience::Polls, Job::has_ended);
+        job.outcome()
+    }
+
+    /// Waits for a job in the app's queues, whose writes may from now on be queued behind the app's work.
+    /// With `Commitment::Joins` it waits only until they are. It says whether that was before the deadline.
+    pub fn commit(&self, job: &Job, commitment: Commitment, deadline: Option<Instant>) -> bool {
+        let Some(app) = job.task.app_queues.as_ref().filter(|_| !process::is_forked()) else {
+            return self.wait(job, deadline).is_some();
+        };
+        app.standing().commitment = commitment;
+        let is_enough =
+            |job: &Job| job.has_ended() || commitment == Commitment::Joins && job.is_detached();
+        // The app's queue may be held by work that only this thread would drive.
+        let may_block = deadline.is_none() && !self.relies_on_waiters();
+        let patience = if may_block { Patience::Blocks } else { Patience::Polls };
+        self.drive_until(job, deadline, patience, is_enough);
+        is_enough(job)
+    }
+
+    fn drive_until(
+        &self,
+        job: &Job,
+        deadline: Option<Instant>,
+        patience: Patience,
+        is_enough: impl Fn(&Job) -> bool + Copy,
+    ) {
         loop {
-            self.help_until(job, deadline, || job.is_admitted() || job.has_ended());
-            self.drive_while_admitted(job, deadline);
-            if job.has_ended() || time_left(deadline).is_zero() {
-                return job.outcome();
+            self.help_until(job, deadline, || job.is_admitted() || is_enough(job));
+            self.drive_while_admitted(job, deadline, patience, is_enough);
+            if is_enough(job) || time_left(deadline).is_zero() {
+                return;
             }
         }
     }
 
-    fn drive_while_admitted(&self, job: &Job, deadline: Option<Instant>) {
-        if !job.is_admitted() || job.has_ended() {
+    fn drive_while_admitted(
+        &self,
+        job: &Job,
+        deadline: Option<Instant>,
+        patience: Patience,
+        is_enough: impl Fn(&Job) -> bool,
+    ) {
+        if !job.is_admitted() || is_enough(job) {
             return;
         }
         job.waiters.fetch_add(1, SeqCst);
         let mut backoff = Backoff::new();
         loop {
-            let progressed = self.drive(job) | self.drive_stranded();
-            if job.has_ended() || !job.is_admitted() || time_left(deadline).is_zero() {
+            let mut progressed = self.drive_as(job, patience) | self.drive_stranded();
+            if is_enough(job) || !job.is_admitted() || time_left(deadline).is_zero() {
                 break;
             }
+            progressed = progressed || self.drive_due_tails(Some(job));
             if let Some(pause) = backoff.rest(progressed) {
-                job.sleep(pause.min(time_left(deadline)), || job.has_ended());
+                job.sleep(pause.min(time_left(deadline)), || is_enough(job));
             }
         }
         job.waiters.fetch_sub(1, SeqCst);
         // A cancelled job can have ended and still need a poll to leave the order.
-        if !job.has_succeeded() {
+        if !job.has_succeeded() && !job.is_detached() {
             self.wake(Urgency::Now);
         }
     }
@@ -123,6 +159,7 @@ impl Scheduler {
                 thread::sleep(pause.min(time_left(deadline)));
             }
             self.poll_stuck();
+            self.drive_due_tails(None);
         }
     }
 }

@@ -11,7 +11,7 @@ use crate::base::error::{About, Error, Result};
 use crate::base::sync::lock;
 use crate::base::units::mul;
 use crate::core::exchange;
-use crate::core::moves::Moves;
+use crate::core::moves::{Lifespan, Moves};
 use crate::planner::halo::{Decomposition, GridBlock};
 
 pub struct Exchange {
@@ -48,9 +48,9 @@ pub(super) fn block_len(block: &GridBlock, cell_size: usize) -> Result<usize> {
 }
 
 impl Exchange {
-    pub fn new(engine: &Engine) -> Self {
+    pub fn new(engine: &Engine, lifespan: Lifespan) -> Self {
         Self {
-            runs: exchange::Exchange::new(&engine.typed.0),
+            runs: exchange::Exchange::new(&engine.typed.0, lifespan),
             places: Mutex::new(Places::retaining(engine)),
         }
     }

@@ -23,6 +23,7 @@ pub use self::errors::{describe_error, log_to_stderr, panics_as_errors, print};
 pub use self::exchange::{Exchange, grid_block};
 pub use crate::base::direction::Direction;
 pub use crate::base::process::is_forked;
+pub use crate::core::moves::Lifespan;
 pub use crate::ops::collective::Arithmetic;
 #[cfg(target_os = "linux")]
 pub use crate::ops::mpi::{Status, collective::Collective as RankCollective};

@@ -56,12 +56,7 @@ impl<'a> Commands<'a> {
         call: &'static str,
         enqueue: impl FnOnce(&Queue, *mut Raw) -> Result<()>,
     ) -> Result<()> {
-        if self.queue.is_out_of_order {
-            cl!(
-                self.queue.info(),
-                clEnqueueBarrierWithWaitList(self.queue.raw(), 0, null(), null_mut())
-            )?;
-        }
+        self.queue.follow([])?;
         let mut event = null_mut();
         let outcome = enqueue(self.queue, &raw mut event);
         // A blocking call whose command failed may still give the event, which knows why.
@@ -74,7 +69,25 @@ impl<'a> Commands<'a> {
         outcome.inspect_err(|_| self.queue.mark_failed())
     }
 
-    /// A read into `host` or, with `direction` is `Write`, a write from it.
+    /// As `record`, for a command whose failure the next command's event will show.
+    pub(super) fn leave_unrecorded(
+        &mut self,
+        enqueue: impl FnOnce(&Queue, *mut Raw) -> Result<()>,
+    ) -> Result<()> {
+        self.queue.follow([])?;
+        enqueue(self.queue, null_mut()).inspect_err(|_| self.queue.mark_failed())
+    }
+
+    pub fn queue(&self) -> &'a Queue {
+        self.queue
+    }
+
+    /// The event that ends when all the commands have.
+    pub fn last_event(&self) -> Option<&Event> {
+        self.events.last().map(|(event, _)| event)
+    }
+
+    /// A read into `host` or, if `direction` is `Write`, a write from it.
     pub fn copy_host(
         &mut self,
         mem: &Mem,
@@ -113,9 +126,8 @@ impl<'a> Commands<'a> {
             // The call may have failed in its wait, with the command still under way.
             let _ = self.queue.finish();
         }
-        self.flushed = true;
         // A write may return before the device has the bytes.
-        self.wait().and(enqueued)
+        self.wait_unflushed().and(enqueued)
     }
 
     pub fn copy(&mut self, src: (&Mem, usize), dst: (&Mem, usize), len: usize) -> Result<()> {
@@ -255,8 +267,47 @@ impl<'a> Commands<'a> {
         enqueue!(self, clEnqueueMarkerWithWaitList())
     }
 
+    /// As `marker`, by whichever call is quicker.
+    pub fn mark(&mut self) -> Result<()> {
+        match self.queue.info().quirks.markers_are_slow {
+            true => enqueue!(self, clEnqueueBarrierWithWaitList()),
+            false => self.marker(),
+        }
+    }
+
+    /// Hands the commands to the device. A failure shows when they are polled.
+    pub fn flush(&mut self) {
+        if self.ended < self.events.len() && !std::mem::replace(&mut self.flushed, true) {
+            self.note(cl!(self.queue.info(), clFlush(self.queue.raw())));
+        }
+    }
+
     /// Blocks until every command has ended.
     pub fn wait(mut self) -> Result<()> {
+        self.finish()
+    }
+
+    /// As `wait`, with no flush first, since waiting for a queue's events flushes it.
+    pub fn wait_unflushed(mut self) -> Result<()> {
+        self.flushed = true;
+        self.finish()
+    }
+
+    /// Whether the driver says that every command has succeeded. That is quicker than a wait if the driver
+    /// has already seen a later command end, but does not show the host what they wrote.
+    pub fn are_known_to_have_succeeded(&mut self) -> bool {
+        let has_succeeded = |(event, _): &(Event, _)| matches!(event.status(), Ok(CL_COMPLETE));
+        let have_succeeded = self.error.is_none()
+            && self.queue.info().quirks.status_shows_failure
+            && self.events[self.ended..].iter().rev().all(has_succeeded);
+        if have_succeeded {
+            self.ended = self.events.len();
+        }
+        have_succeeded
+    }
+
+    /// As `wait`, for a caller that keeps the commands.
+    pub fn finish(&mut self) -> Result<()> {
         self.advance(true);
         self.error.take().map_or(Ok(()), Err)
     }
@@ -264,34 +315,35 @@ impl<'a> Commands<'a> {
     /// Whether every command has ended. After a failed flush or query polling might never see
     /// that, so from the first error on it blocks.
     fn advance(&mut self, block: bool) -> bool {
-        let info = self.queue.info();
-        if self.ended < self.events.len() && !std::mem::replace(&mut self.flushed, true) {
-            self.note(cl!(info, clFlush(self.queue.raw())));
+        self.flush();
+        let Some((last, _)) = self.events[self.ended..].last() else { return true };
+        if !block && self.error.is_none() {
+            // The commands end in order, and each question to the driver costs time.
+            match last.status() {
+                Ok(running) if running > CL_COMPLETE => return false,
+                status => self.note(status.map(drop)),
+            }
         }
-        let mut block = block || self.error.is_some();
-        while self.ended < self.events.len() {
-            match (!block).then(|| self.events[self.ended].0.status()) {
-                Some(Ok(running)) if running > CL_COMPLETE => return false,
-                Some(Err(error)) => self.note(Err(error)),
-                _ => {}
-            }
-            let (event, call) = &self.events[self.ended];
-            // Polling is no memory barrier, and only this call reports failure on every driver.
-            match event.wait() {
-                Ok(()) => {}
-                waited if command_failed(&waited) => {
-                    let unexplained = || failure(info, call, COMMAND_FAILED);
-                    self.note(Err(event.own_failure(call).unwrap_or_else(unexplained)));
-                }
-                Err(error) => {
-                    self.note(Err(error));
-                    self.note(self.queue.finish());
-                }
-            }
-            self.ended += 1;
-            block |= self.error.is_some();
+        // Polling is no memory barrier, and only a wait reports failure on every driver.
+        let unended = std::mem::replace(&mut self.ended, self.events.len())..self.events.len();
+        let waited = Event::wait_all(self.events[unended.clone()].iter().map(|(event, _)| event));
+        if waited.is_err() {
+            let causes: Vec<_> = unended.map(|index| self.outcome_of(index)).collect();
+            causes.into_iter().chain([waited]).for_each(|cause| self.note(cause));
         }
         true
+    }
+
+    /// Waits for one command, and says why it has failed.
+    fn outcome_of(&self, index: usize) -> Result<()> {
+        let (event, call) = &self.events[index];
+        match event.wait() {
+            waited if command_failed(&waited) => {
+                let unexplained = || failure(self.queue.info(), call, COMMAND_FAILED);
+                Err(event.own_failure(call).unwrap_or_else(unexplained))
+            }
+            waited => waited.inspect_err(|_| drop(self.queue.finish())),
+        }
     }
 
     fn note(&mut self, outcome: Result<()>) {

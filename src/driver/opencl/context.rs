@@ -24,6 +24,8 @@ pub enum QueueRole {
     Read,
     Write,
     Compute,
+    /// Reads that wait on the device for the app's work, and so must share their queue with nothing.
+    Gated,
 }
 
 /// When this many queues of one role are busy, further work shares them.
@@ -48,7 +50,7 @@ pub struct Context {
     pub(super) kernels: Mutex<Kernels>,
 
     pub bounce_buffers: Cache<crate::driver::cuda::Imported>,
-    queues: [Mutex<Vec<Arc<Queue>>>; 3],
+    queues: [Mutex<Vec<Arc<Queue>>>; 4],
     /// Held while callers' closures set kernel arguments, which is not thread-safe.
     pub launching: Mutex<()>,
     handle: Handle,
@@ -161,8 +163,11 @@ impl Context {
 
     /// An in-order queue for this role. It is shared with other work only if the role is at its limit.
     pub fn queue(&self, role: QueueRole) -> Result<Arc<Queue>> {
-        let (role, max) =
-            if self.info().quirks.single_queue { (0, 1) } else { (role as usize, QUEUES_PER_ROLE) };
+        let (role, max) = match role {
+            _ if self.info().quirks.single_queue => (0, 1),
+            QueueRole::Gated => (role as usize, usize::MAX),
+            _ => (role as usize, QUEUES_PER_ROLE),
+        };
         let mut queues = lock(&self.queues[role]);
         // The only queue that a context may have cannot be replaced while it is in use.
         queues.retain(|queue| !queue.has_failed() || max == 1 && Arc::strong_count(queue) > 1);

@@ -1,10 +1,14 @@
 //! Events: of our commands, and those that cross between an app and us.
 
+use std::thread;
+use std::time::{Duration, Instant};
+
 use cl3::context::CL_CONTEXT_DEVICES;
 use cl3::event::{
     CL_COMPLETE, CL_EVENT_COMMAND_EXECUTION_STATUS, CL_EVENT_COMMAND_QUEUE, CL_EVENT_CONTEXT,
     CL_QUEUED,
 };
+use smallvec::SmallVec;
 
 use super::call::{COMMAND_FAILED, Handle, Kind, UNKNOWN, failure};
 use super::discover::info_of;
@@ -61,14 +65,23 @@ impl Event {
 
     /// Blocks until the event has ended. Its queue must have been flushed.
     pub fn wait(&self) -> Result<()> {
+        Self::wait_all([self])
+    }
+
+    /// As `wait`, for events of one queue in the order enqueued.
+    pub(super) fn wait_all<'a>(events: impl IntoIterator<Item = &'a Self>) -> Result<()> {
+        let events: SmallVec<[&Self; 4]> = events.into_iter().collect();
+        let Some(last) = events.last() else { return Ok(()) };
         // A wait inside a driver that takes one thread at a time would lock out the very thread
         // that the event may depend on. So there we poll, and call the driver's wait only at the end.
-        let began = std::time::Instant::now();
-        while self.0.device.quirks.single_threaded && matches!(self.status(), Ok(1..)) {
-            std::thread::sleep((began.elapsed() / 16).min(std::time::Duration::from_millis(1)));
+        if last.0.device.quirks.single_threaded {
+            let began = Instant::now();
+            while matches!(last.status(), Ok(1..)) {
+                thread::sleep((began.elapsed() / 16).min(Duration::from_millis(1)));
+            }
         }
-        let event = self.0.raw();
-        cl!(self.0.device, clWaitForEvents(1, &raw const event))
+        let handles: SmallVec<[Raw; 4]> = events.iter().map(|event| event.0.raw()).collect();
+        cl!(last.0.device, clWaitForEvents(handles.len() as u32, handles.as_ptr()))
     }
 
     /// The error of the event's own command, if that failed. `call` is the function that enqueued it.

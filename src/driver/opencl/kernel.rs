@@ -9,7 +9,7 @@ use cl3::kernel::CL_KERNEL_NUM_ARGS;
 use cl3::program::CL_PROGRAM_BUILD_LOG;
 
 use super::call::{Handle, Kind, text};
-use super::{Commands, Context, Mem, Raw};
+use super::{Commands, Context, Mem, Queue, Raw};
 use crate::base::error::{Error, Result};
 use crate::base::sync::lock;
 
@@ -19,15 +19,26 @@ const GROUP: usize = 64;
 /// Its arguments are set under the lock, which OpenCL does not do for us.
 pub struct Kernel(Mutex<Handle>);
 
+/// A kernel with its arguments and its number of work-items. Its buffers must outlive it.
+pub struct BoundKernel {
+    kernel: Handle,
+    items: usize,
+}
+
+/// Its source, its compiler options, and what they have built.
+type Program = (&'static str, String, Handle);
+
 #[derive(Default)]
 pub struct Kernels {
-    programs: Vec<(&'static str, String, Handle)>,
+    programs: Vec<Program>,
     made: Vec<(&'static CStr, String, Arc<Kernel>)>,
 }
 
 #[derive(Clone, Copy)]
 pub enum Arg<'a> {
     Mem(&'a Mem),
+    /// A buffer that the kernel does not use. Each real buffer adds to the time of a launch.
+    Null,
     U32(usize),
     U64(usize),
 }
@@ -45,15 +56,35 @@ impl Context {
         {
             return Ok(kernel.clone());
         }
+        let kernel = Arc::new(Kernel::create(self.program(programs, source, defines)?, name)?);
+        made.push((name, defines.into(), kernel.clone()));
+        Ok(kernel)
+    }
+
+    /// As `kernel`, with arguments that are set once and for all.
+    pub fn bind_kernel<'m>(
+        &self,
+        source: &'static str,
+        name: &'static CStr,
+        args: impl IntoIterator<Item = Arg<'m>>,
+        items: usize,
+    ) -> Result<BoundKernel> {
+        let kernel = create(self.program(&mut lock(&self.kernels).programs, source, "")?, name)?;
+        set_arguments(&kernel, args).map(|()| BoundKernel { kernel, items })
+    }
+
+    fn program<'p>(
+        &self,
+        programs: &'p mut Vec<Program>,
+        source: &'static str,
+        defines: &str,
+    ) -> Result<&'p Handle> {
         let known = programs.iter().position(|known| known.0 == source && known.1 == defines);
         if known.is_none() {
             let warn = |log| log::warn!("{} cannot build a kernel: {log}", self.info());
             programs.push((source, defines.into(), self.build(source, defines, warn)?));
         }
-        let kernel =
-            Arc::new(Kernel::create(&programs[known.unwrap_or(programs.len() - 1)].2, name)?);
-        made.push((name, defines.into(), kernel.clone()));
-        Ok(kernel)
+        Ok(&programs[known.unwrap_or(programs.len() - 1)].2)
     }
 
     /// Builds a caller's kernel. If the compiler rejects it, the error holds the build log.
@@ -102,9 +133,7 @@ impl Context {
 
 impl Kernel {
     fn create(program: &Handle, name: &CStr) -> Result<Self> {
-        let raw = cl_create!(program.device, clCreateKernel(program.raw(), name.as_ptr()))?;
-        // SAFETY: the driver has just handed us this reference.
-        Ok(Self(Mutex::new(unsafe { Handle::own(raw, Kind::Kernel, program.device) })))
+        create(program, name).map(|kernel| Self(Mutex::new(kernel)))
     }
 
     /// Enqueues a caller's kernel, whose arguments are given as their bytes.
@@ -139,6 +168,37 @@ impl Kernel {
     }
 }
 
+fn create(program: &Handle, name: &CStr) -> Result<Handle> {
+    let raw = cl_create!(program.device, clCreateKernel(program.raw(), name.as_ptr()))?;
+    // SAFETY: the driver has just handed us this reference.
+    Ok(unsafe { Handle::own(raw, Kind::Kernel, program.device) })
+}
+
+fn set_arguments<'m>(kernel: &Handle, args: impl IntoIterator<Item = Arg<'m>>) -> Result<()> {
+    for (index, arg) in (0..).zip(args) {
+        let set = |bytes: &[u8]| {
+            cl!(kernel.device, clSetKernelArg(kernel.raw(), index, bytes.len(), bytes.as_ptr().cast()))
+        };
+        match arg {
+            Arg::Mem(mem) => set(bytemuck::bytes_of(&(mem.raw() as usize))),
+            Arg::Null => set(bytemuck::bytes_of(&0usize)),
+            Arg::U32(value) => {
+                set(bytemuck::bytes_of(&u32::try_from(value).expect("chunks are short")))
+            }
+            Arg::U64(value) => set(bytemuck::bytes_of(&(value as u64))),
+        }?;
+    }
+    Ok(())
+}
+
+fn enqueue(kernel: &Handle, items: usize, queue: &Queue, event: *mut Raw) -> Result<()> {
+    let (info, raw, items) = (kernel.device, kernel.raw(), items.next_multiple_of(GROUP));
+    // PoCL compiles a kernel again for each size of work-group, so keep to one where we can.
+    let group = if info.largest_work_group >= GROUP { &GROUP as *const usize } else { null() };
+    let size = &raw const items;
+    cl!(info, clEnqueueNDRangeKernel(queue.raw(), raw, 1, null(), size, group, 0, null(), event))
+}
+
 impl Commands<'_> {
     /// Runs at least `items` work-items. The kernel must ignore those past that.
     pub fn launch<'m>(
@@ -148,36 +208,20 @@ impl Commands<'_> {
         items: usize,
     ) -> Result<()> {
         let kernel = lock(&kernel.0);
-        let (info, raw, items) = (kernel.device, kernel.raw(), items.next_multiple_of(GROUP));
-        for (index, arg) in (0..).zip(args) {
-            let set = |bytes: &[u8]| {
-                cl!(info, clSetKernelArg(raw, index, bytes.len(), bytes.as_ptr().cast()))
-            };
-            match arg {
-                Arg::Mem(mem) => set(bytemuck::bytes_of(&(mem.raw() as usize))),
-                Arg::U32(value) => {
-                    set(bytemuck::bytes_of(&u32::try_from(value).expect("chunks are short")))
-                }
-                Arg::U64(value) => set(bytemuck::bytes_of(&(value as u64))),
-            }?;
+        set_arguments(&kernel, args)?;
+        self.record("clEnqueueNDRangeKernel", |queue, event| enqueue(&kernel, items, queue, event))
+    }
+
+    pub fn launch_bound(&mut self, BoundKernel { kernel, items }: &BoundKernel) -> Result<()> {
+        self.record("clEnqueueNDRangeKernel", |queue, event| enqueue(kernel, *items, queue, event))
+    }
+
+    /// As `launch_bound`, for a caller that is about to enqueue another command. The kernel gets no
+    /// event where that command's would show its failure.
+    pub fn launch_ahead(&mut self, bound: &BoundKernel) -> Result<()> {
+        if !bound.kernel.device.quirks.kernel_faults_persist {
+            return self.launch_bound(bound);
         }
-        // PoCL compiles a kernel again for each size of work-group, so keep to one where we can.
-        let group = if info.largest_work_group >= GROUP { &GROUP as *const usize } else { null() };
-        self.record("clEnqueueNDRangeKernel", |queue, event| {
-            cl!(
-                info,
-                clEnqueueNDRangeKernel(
-                    queue.raw(),
-                    raw,
-                    1,
-                    null(),
-                    &raw const items,
-                    group,
-                    0,
-                    null(),
-                    event
-                )
-            )
-        })
+        self.leave_unrecorded(|queue, event| enqueue(&bound.kernel, bound.items, queue, event))
     }
 }

@@ -41,6 +41,12 @@ impl Mem {
         Self::with_flags(context, 0, len, null_mut())
     }
 
+    /// A buffer that starts as a copy of `bytes`.
+    pub fn holding(context: &Context, bytes: &[u8]) -> Result<Self> {
+        assert!(!bytes.is_empty());
+        Self::with_flags(context, CL_MEM_COPY_HOST_PTR, bytes.len(), bytes.as_ptr().cast_mut())
+    }
+
     /// A buffer whose storage is `host`.
     ///
     /// # Safety

@@ -22,11 +22,11 @@ pub use context::{Context, PinScope, QueueRole};
 pub use discover::enumerate;
 pub use event::{Event, UserEvent};
 pub use image::ImageLayout;
-pub use kernel::{Arg, Kernel};
+pub use kernel::{Arg, BoundKernel, Kernel};
 pub use memory::Mem;
 #[cfg(feature = "cuda")]
 pub use ownership::Ownership;
-pub use pin::{Pin, SharedPin};
+pub use pin::{Fetch, Pin, SharedPin};
 pub use queue::Queue;
 
 /// A raw OpenCL handle: `cl_context`, `cl_mem` and so on.

@@ -15,17 +15,24 @@ pub struct Pin {
     queue: Queue,
 }
 
+/// Whether the map that pins memory fetches the buffer's bytes. Only then are they sure to be defined.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Fetch {
+    Yes,
+    No,
+}
+
 impl Pin {
     /// Has the driver allocate pinned memory.
     pub fn allocate(context: &Context, len: usize) -> Result<Self> {
-        Self::map(context, Mem::in_host_memory(context, len)?)
+        Self::map(context, Mem::in_host_memory(context, len)?, Fetch::Yes)
     }
 
     /// Has the driver pin memory that is already there.
     ///
     /// # Safety
-    /// `host` outlives the pin, and nothing else uses it during this call.
-    pub unsafe fn register(context: &Context, host: Span<'_>) -> Result<Self> {
+    /// `host` outlives the pin, and with `Fetch::Yes` nothing else uses it during this call.
+    pub unsafe fn register(context: &Context, host: Span<'_>, fetch: Fetch) -> Result<Self> {
         let alignment = context.info().quirks.pin_alignment;
         if !(host.start() as usize | host.len()).is_multiple_of(alignment) {
             return Err(Error::Invalid(format!(
@@ -34,18 +41,18 @@ impl Pin {
             )));
         }
         // SAFETY: the caller keeps `host` for as long as the pin, which owns the buffer.
-        let pin = Self::map(context, unsafe { Mem::pinning(context, host) }?)?;
+        let pin = Self::map(context, unsafe { Mem::pinning(context, host) }?, fetch)?;
         if pin.span().start() != host.start() {
             return Err(Error::Invalid(format!("{} maps a copy of it", context.info())));
         }
         Ok(pin)
     }
 
-    fn map(context: &Context, mem: Mem) -> Result<Self> {
+    fn map(context: &Context, mem: Mem, fetch: Fetch) -> Result<Self> {
         // A queue of its own, so that unmapping never waits behind a transfer.
         let queue = Queue::create(context)?;
         let mut commands = Commands::new(&queue);
-        let mapped = commands.map(&mem, 0, mem.len(), true, true)?;
+        let mapped = commands.map(&mem, 0, mem.len(), fetch == Fetch::Yes, true)?;
         let waited = commands.wait();
         // Made on every path, since it may be only the wait that failed, and the drop unmaps.
         let pin = Self { mapped, mem, queue };

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use cl3::command_queue::{
     CL_QUEUE_CONTEXT, CL_QUEUE_DEVICE, CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE, CL_QUEUE_PROPERTIES,
 };
+use smallvec::SmallVec;
 
 use super::call::{Handle, Kind, UNKNOWN};
 use super::{Context, Event, Raw, UserEvent};
@@ -17,6 +18,7 @@ use crate::driver::info::DeviceInfo;
 pub struct Queue {
     handle: Handle,
     failed: AtomicBool,
+    /// All adoptions of one of the app's queues have the same ID.
     pub id: u64,
     pub context_id: u64,
     pub is_app_owned: bool,
@@ -65,7 +67,9 @@ impl Queue {
         let is_out_of_order = properties & CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE != 0;
         // SAFETY: the caller's promise.
         let handle = unsafe { Handle::retain(raw, kind, info) }?;
-        Ok(Self { is_app_owned: true, is_out_of_order, ..Self::over(handle, context.id) })
+        // No number from `unique_id` has the top bit.
+        let id = 1 << 63 | raw.addr() as u64;
+        Ok(Self { id, is_app_owned: true, is_out_of_order, ..Self::over(handle, context.id) })
     }
 
     fn over(handle: Handle, context_id: u64) -> Self {
@@ -105,6 +109,20 @@ impl Queue {
                 clEnqueueBarrierWithWaitList(self.raw(), 1, &raw const user_event, event)
             )
         })
+    }
+
+    /// Puts the queue's later work behind its earlier work, and behind flushed events of its context.
+    pub fn follow<'a>(&self, events: impl IntoIterator<Item = &'a Event>) -> Result<()> {
+        let (info, queue) = (self.info(), self.raw());
+        if self.is_out_of_order {
+            cl!(info, clEnqueueBarrierWithWaitList(queue, 0, null(), null_mut()))?;
+        }
+        let handles: SmallVec<[Raw; 4]> = events.into_iter().map(|event| event.0.raw()).collect();
+        if handles.is_empty() {
+            return Ok(());
+        }
+        let count = handles.len() as u32;
+        cl!(info, clEnqueueBarrierWithWaitList(queue, count, handles.as_ptr(), null_mut()))
     }
 
     fn flushed(&self, enqueue: impl FnOnce(*mut Raw) -> Result<()>) -> Result<Event> {

@@ -4,7 +4,7 @@
 //! holds memory for as long as it likes takes an arena instead. It maps that much ordinary memory
 //! itself, and the pool keeps fewer slabs until the arena is dropped.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::{Pool, State};
 use crate::base::sync::lock;
@@ -20,9 +20,25 @@ impl Pool {
     /// Lends at most `wanted` bytes, and possibly none. All arenas together get at most half the
     /// budget. One arena gets at most half of that, unless this would leave it less than 1 MiB.
     pub fn lend_arena(&self, wanted: usize) -> Arena {
-        let mut state = lock(&self.state);
-        let total = self.budget / 2;
+        let (state, total) = (lock(&self.state), self.budget / 2);
         let len = wanted.min((total / 2).max(MIB)).min(total - state.in_arenas) / PAGE * PAGE;
+        self.lend_as_arena(state, len)
+    }
+
+    /// Lends all of `len` or nothing. It is at most a quarter of the budget, and leaves an eighth for
+    /// later borrowers that cannot do without.
+    pub fn lend_whole_arena(&self, len: usize) -> Option<Arena> {
+        let state = lock(&self.state);
+        let fits = self.could_lend_whole_arena(len) && state.in_arenas + len <= self.budget / 8 * 3;
+        fits.then(|| self.lend_as_arena(state, len))
+    }
+
+    /// Whether it would lend that much if nothing else were lent.
+    pub fn could_lend_whole_arena(&self, len: usize) -> bool {
+        len <= self.budget / 4
+    }
+
+    fn lend_as_arena(&self, mut state: MutexGuard<'_, State>, len: usize) -> Arena {
         state.in_arenas += len;
         // Idle slabs over the new limit are freed now, and busy ones when their last slot returns.
         let mut freed = Vec::new();
@@ -67,5 +83,13 @@ mod tests {
         assert_eq!(slab_bytes(), 4 * MIB);
         drop(arenas);
         assert_eq!(pool.lend_arena(MIB + 1).len(), MIB);
+    }
+
+    #[test]
+    fn whole_arenas_leave_room_for_a_borrower_that_comes_later() {
+        let pool = Pool::new(8 * MIB, None);
+        let arenas = [3, 2, 2, 1, 1].map(|mebibytes| pool.lend_whole_arena(mebibytes * MIB));
+        assert_eq!(arenas.each_ref().map(Option::is_some), [false, true, false, true, false]);
+        assert_eq!(pool.lend_arena(usize::MAX).len(), MIB);
     }
 }

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use crate::base::error::{Error, Result};
 use crate::base::sync::lock;
 use crate::base::units::PAGE;
-use crate::driver::opencl::{Context, Pin, PinScope, SharedPin};
+use crate::driver::opencl::{Context, Fetch, Pin, PinScope, SharedPin};
 use crate::driver::span::Span;
 
 pub struct Block {
@@ -19,6 +19,8 @@ pub struct Block {
     pinnable: usize,
     /// An OpenCL driver allocated it, so no further OpenCL context may pin it.
     pub is_driver_owned: bool,
+    /// The app may be using its bytes while it is pinned, so no driver may write them back.
+    is_in_use: bool,
     records: Mutex<Vec<Record>>,
     /// The contexts that the block depends on and does not keep alive; see [`PinOwner::kept`].
     borrowed: Mutex<Vec<Weak<Context>>>,
@@ -97,10 +99,16 @@ impl Block {
             span,
             pinnable: span.len(),
             is_driver_owned: false,
+            is_in_use: false,
             records,
             borrowed,
             _memory: Box::new(memory),
         }
+    }
+
+    /// The same block, for memory that is not idle when it is pinned.
+    pub fn in_use(self) -> Self {
+        Self { is_in_use: true, ..self }
     }
 
     pub fn span(&self) -> Span<'_> {
@@ -129,13 +137,15 @@ impl Block {
         lock(&self.records).iter().find(|record| record.scope == scope).map(|record| record.pinned)
     }
 
-    /// Pins the block. Nothing may be using its bytes, since a driver that keeps a copy of host
-    /// memory writes over them.
+    /// Pins the block. Unless it is [`in_use`](Self::in_use), nothing may be using its bytes, since a
+    /// driver that keeps a copy of host memory writes over them.
     pub fn register(&self, owner: &PinOwner, scope: PinScope) -> Result<()> {
         assert!(!self.is_driver_owned, "a driver's memory is never pinned again");
         // SAFETY: that many bytes are allocated, and the block's drop removes the pin before they go.
-        let pin =
-            unsafe { Pin::register(&owner.context, Span::new(self.span.start(), self.pinnable)) };
+        let pin = unsafe {
+            let host = Span::new(self.span.start(), self.pinnable);
+            Pin::register(&owner.context, host, if self.is_in_use { Fetch::No } else { Fetch::Yes })
+        };
         let outcome = pin.as_ref().map(drop).map_err(Error::clone);
         let guard = pin.ok().map(|pin| owner.guard(pin));
         let only_for = matches!(scope, PinScope::Context(_)).then(|| {

@@ -1,0 +1,119 @@
+//! Pins the pageable host ends of an exchange where they lie.
+//!
+//! The app keeps such memory allocated for as long as the exchange lasts, so a pin cannot go stale.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+
+use itertools::Itertools;
+
+use crate::base::units::{MIB, PAGE};
+use crate::core::Core;
+use crate::core::moves::Moves;
+use crate::driver::span::Span;
+use crate::memory::pool::block::Block;
+use crate::memory::pool::pinner::{PinTarget, Purpose};
+use crate::memory::storage::Storage;
+use crate::planner::batch::{LONG_PINNED_PIECE, Piece};
+
+/// The most that all exchanges of the process pin in place, and the most ranges that one exchange pins.
+const MAX_BYTES: usize = 1024 * MIB;
+const MAX_RANGES: usize = 64;
+
+static PINNED_BYTES: AtomicUsize = AtomicUsize::new(0);
+
+/// A share of `MAX_BYTES`, which is given back on drop.
+struct Quota(usize);
+
+impl Quota {
+    fn take(len: usize) -> Option<Self> {
+        let add = |pinned: usize| pinned.checked_add(len).filter(|&sum| sum <= MAX_BYTES);
+        PINNED_BYTES.fetch_update(SeqCst, SeqCst, add).ok().map(|_| Self(len))
+    }
+}
+
+impl Drop for Quota {
+    fn drop(&mut self) {
+        PINNED_BYTES.fetch_sub(self.0, SeqCst);
+    }
+}
+
+/// Which end of the piece is pageable memory that gains from a pin, and the context to pin it for.
+fn pageable_end(moves: &Moves, piece: &Piece) -> Option<(usize, PinTarget)> {
+    let end = piece.buffers.iter().position(|&buffer| buffer == Moves::ADDRESS_SPACE)?;
+    let device = &moves.buffers[piece.buffers[1 - end] as usize];
+    let is_safe = device.opencl()?.context.info().quirks.pins_parts_safely;
+    device.pin_target().filter(|_| is_safe && piece.len >= LONG_PINNED_PIECE).map(|to| (end, to))
+}
+
+/// The process's private, writable memory. Any other may be a driver's own, or a file that can shrink.
+fn ordinary_memory() -> Vec<Range<usize>> {
+    let parse = |line: &str| {
+        let (start, end) = line.split_once(" rw-p ")?.0.split_once('-')?;
+        Some(usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?)
+    };
+    let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
+    let join = |a: Range<usize>, b: Range<usize>| {
+        if a.end == b.start { Ok(a.start..b.end) } else { Err((a, b)) }
+    };
+    String::from_utf8_lossy(&maps).lines().filter_map(parse).coalesce(join).collect()
+}
+
+impl Core {
+    /// The same moves with their pageable ends pinned, until the result drops. It is `None` if no end
+    /// could be pinned. Ends that are not pinned go on being staged.
+    pub(super) fn pin_ends(&self, moves: &Moves) -> Option<Moves> {
+        let ends = moves.pieces.iter().filter_map(|piece| {
+            let (end, target) = pageable_end(moves, piece)?;
+            Some((piece.offsets[end]..piece.offsets[end] + piece.len, vec![target]))
+        });
+        // A gap of less than a page lies in pages that the ends on either side of it keep mapped.
+        let mut ranges = ends.sorted_by_key(|(range, _)| range.start).coalesce(|a, b| {
+            if b.0.start >= a.0.end.saturating_add(PAGE) {
+                return Err((a, b));
+            }
+            let (bytes, mut targets) = (a.0.start..a.0.end.max(b.0.end), a.1);
+            let is_new = targets.iter().all(|known| known.scope != b.1[0].scope);
+            targets.extend(b.1.into_iter().filter(|_| is_new));
+            Ok((bytes, targets))
+        });
+        let first = ranges.next()?;
+        let ordinary = ordinary_memory();
+        let is_ordinary = |bytes: &Range<usize>| {
+            ordinary.iter().any(|range| range.start <= bytes.start && bytes.end <= range.end)
+        };
+        let ranges = std::iter::once(first).chain(ranges).filter(|(bytes, _)| is_ordinary(bytes));
+        let pin = |(bytes, targets): (Range<usize>, Vec<_>)| {
+            Some((bytes.clone(), self.pin_range(bytes, &targets)?))
+        };
+        let pinned = ranges.take(MAX_RANGES).filter_map(pin).collect_vec();
+        (!pinned.is_empty()).then(|| relocated(moves, &pinned))
+    }
+
+    fn pin_range(&self, bytes: Range<usize>, targets: &[PinTarget]) -> Option<Arc<Storage>> {
+        let (start, quota) = (std::ptr::with_exposed_provenance_mut(bytes.start), Quota::take(bytes.len())?);
+        // SAFETY: the app keeps the memory for as long as the exchange, which owns the result.
+        #[allow(unsafe_code)]
+        let block = unsafe { Block::over(Span::new(start, bytes.len()), quota) }.in_use();
+        self.pool().pinner.register(&block, targets, Purpose::Slab);
+        let is_pinned = targets.iter().any(|target| block.pinned_for(target.scope) == Some(true));
+        is_pinned.then(|| Arc::new(Storage::of_app(block)) as Arc<Storage>)
+    }
+}
+
+/// The moves, with each end that lies in a pinned range named by that range's storage.
+fn relocated(moves: &Moves, pinned: &[(Range<usize>, Arc<Storage>)]) -> Moves {
+    let mut relocated = moves.clone();
+    for (index, piece) in moves.pieces.iter().enumerate() {
+        let Some((end, _)) = pageable_end(moves, piece) else { continue };
+        let address = piece.offsets[end];
+        if let Some((bytes, storage)) = pinned.iter().find(|(bytes, _)| bytes.contains(&address)) {
+            let position = relocated.position(storage, address - bytes.start);
+            let piece = &mut relocated.pieces[index];
+            (piece.buffers[end], piece.offsets[end]) = (position.buffer, position.offset);
+        }
+    }
+    relocated
+}
