@@ -19,10 +19,10 @@ use slab::Slab;
 fn step(slabs: &mut [Slab], halos: &mut [Exchange; 2], overlap: bool) -> Result<()> {
     halos[0].start()?;
     if !overlap {
-        halos[0].wait()?;
+        halos[0].join()?;
     }
     let mut kernels: Vec<_> = slabs.iter().map(Slab::compute_interior).collect::<Result<_>>()?;
-    halos[0].wait()?;
+    halos[0].join()?;
     for slab in slabs {
         kernels.extend(slab.compute_faces()?);
     }

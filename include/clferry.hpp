@@ -217,6 +217,7 @@ public:
     }
 
     void start() { check(clferry_exchange_start(get())); }
+    void join() { check(clferry_exchange_join(get())); }
     void wait() { check(clferry_exchange_wait(get())); }
     void run() { check(clferry_exchange_run(get())); }
     void cancel() { check(clferry_exchange_cancel(get())); }

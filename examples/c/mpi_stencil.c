@@ -88,12 +88,14 @@ int main(int argc, char **argv) {
     CHECK(clferry_copy_rect(ferry, &on_host, &own[0], region));
 
     for (int step = 0; step < steps; step++) {
-        CHECK(clferry_exchange_run(halos[step % 2]));
+        CHECK(clferry_exchange_start(halos[step % 2]));
+        CHECK(clferry_exchange_join(halos[step % 2]));
         for (int i = 0; i < 2; i++) CHECK(clSetKernelArg(kernel, i, sizeof(cl_mem), &own[(step + i) % 2].place.mem));
         CHECK(clEnqueueNDRangeKernel(queue, kernel, 2, NULL, size, NULL, 0, NULL, NULL));
         step_on_host(step % 2);
     }
 
+    for (int i = 0; i < 2; i++) CHECK(clferry_exchange_wait(halos[i]));
     const char *route = clferry_last_route();
     cl_uint wrong = 0;
     on_host.place.host = found;

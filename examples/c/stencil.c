@@ -133,9 +133,12 @@ int main(int argc, char **argv) {
     for (int step = 0; step < STEPS; step++) {
         CHECK(clferry_exchange_start(halos[step % 2]));
         compute(blocks, step, CL_FALSE);
-        CHECK(clferry_exchange_wait(halos[step % 2]));
+        CHECK(clferry_exchange_join(halos[step % 2]));
         compute(blocks, step, CL_TRUE);
     }
+
+    /* A join leaves its last writes queued. These calls wait for them, and tell how they ended. */
+    for (int generation = 0; generation < 2; generation++) CHECK(clferry_exchange_wait(halos[generation]));
 
     const char *route;
     size_t bytes;

@@ -48,7 +48,8 @@ program mpi_stencil
 
   do i = 0, steps - 1
     now = mod(i, 2)
-    call check(clferry_exchange_run(halos(now)))
+    call check(clferry_exchange_start(halos(now)))
+    call check(clferry_exchange_join(halos(now)))
     call launch(queue, kernel, [cells(now), cells(1 - now)], n(1:2))
     world = mod(cshift(world, -1, 1) + 2 * cshift(world, 1, 1) + 3 * cshift(world, -1, 2) + 4 * cshift(world, 1, 2), 1009)
   end do
@@ -57,6 +58,7 @@ program mpi_stencil
   if (any(block(1:n(1), 1:n(2)) /= world(first(1) + 1:first(1) + n(1), first(2) + 1:first(2) + n(2)))) error stop 'wrong'
   if (rank == 0) print '(a, i0, a)', 'the stencil is right on ', ranks, ' ranks'
   do i = 0, 1
+    call check(clferry_exchange_wait(halos(i)))
     call clferry_exchange_destroy(halos(i))
   end do
   call clferry_comm_destroy(comm)

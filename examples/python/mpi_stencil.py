@@ -38,16 +38,19 @@ def main() -> None:
         for exchange, cells in zip(halos, (now, later), strict=True):
             exchange.add_rank_halos(comm, grid, cells)
         for step in range(20):
-            report = halos[step % 2].run()
+            halos[step % 2].start()
+            halos[step % 2].join()
             kernel(queue, world[block.cells].shape[::-1], None, now.data, later.data)
             now, later = later, now
             sides = [np.roll(world, shift, axis) for axis in (1, 0) for shift in (1, -1)]
             world = sides[0] + 2 * sides[1] + 3 * sides[2] + 4 * sides[3]
+        reports = [exchange.wait() for exchange in halos]
         wrong = np.array([(clferry.to_host(now[block.interior]) != world[block.cells]).sum()])
         comm.all_reduce(wrong, wrong)
 
     if torus.rank == 0:
-        print(f"{wrong[0]} cells are wrong on {torus.size} ranks; the halos went by {report.route}")
+        route = reports[0].route
+        print(f"{wrong[0]} cells are wrong on {torus.size} ranks; the halos went by {route}")
     sys.exit(int(wrong[0] > 0))
 
 

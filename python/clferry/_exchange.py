@@ -104,12 +104,12 @@ class Exchange:
 
     Every source is read before it is overwritten, so two arrays can swap their contents. Each run
     starts after the earlier work in the arrays' queues and streams. The exchange keeps the memory
-    that the arrays had when they were added. Between `start` and `wait`, kernels may use the other
-    elements of the same arrays.
+    that the arrays had when they were added. Between `start` and `join` or `wait`, kernels may
+    use the other elements of the same arrays.
     """
 
     def __init__(self) -> None:
-        self._running = Running()
+        self._running = Running(is_reused=True)
 
     def __del__(self) -> None:
         self._running.is_detached = True
@@ -153,7 +153,7 @@ class Exchange:
         self._running.hold(end)
         for rectangle in rectangles(end):
             add(comm._native, rectangle, rank, tag)
-            self._running.join(comm._native)
+            self._running.use_comm(comm._native)
 
     def add_rank_halos(self, comm: Communicator, grid: Grid, array: Any, tag: int = 0) -> None:
         """Adds all that fills the halo of one field. `array` is this rank's block, `grid[comm.rank]`."""
@@ -163,7 +163,7 @@ class Exchange:
         size = cell_size(end, grid[comm.rank])
         self._running.hold(end)
         self._running.native.add_rank_halos(comm._native, grid._native(), size, end.place, tag)
-        self._running.join(comm._native)
+        self._running.use_comm(comm._native)
 
     def _catch_up(self) -> None:
         for catch_up in {end.catch_up for end in self._running.ends if end.catch_up}:
@@ -173,6 +173,15 @@ class Exchange:
         """Starts the copies, and returns at once. Destinations that overlap raise ValueError."""
         self._catch_up()
         self._running.start()
+
+    def join(self) -> None:
+        """Ends a run in the arrays' queues and streams, in place of `wait`.
+
+        All later work there sees the result, and host arrays are free again. The last writes may
+        still be queued, and the exchange can be started again at once. If those writes fail, its
+        next `start`, `join` or `wait` raises.
+        """
+        self._running.join()
 
     def wait(self, timeout: float | None = None) -> Report:
         """Waits for the latest run, as `Transfer.wait` does."""

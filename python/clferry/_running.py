@@ -29,8 +29,8 @@ class Report(NamedTuple):
 class Running:
     """A native exchange, and the ends that it moves."""
 
-    def __init__(self) -> None:
-        self.native = _native.Exchange(engine())
+    def __init__(self, is_reused: bool = False) -> None:
+        self.native = _native.Exchange(engine(), is_reused)
         self.ends: list[End] = []
         # What has to be done after a run has succeeded. Two threads may call it at once.
         self.afterwards: Callable[[], None] | None = None
@@ -40,12 +40,12 @@ class Running:
         self.failure: ValueError | None = None
         # The only thread that may wait for it, if it has messages.
         self.thread: int | None = None
-        # The communicator that it has joined last.
+        # The communicator of the messages that were added last.
         self.comm: object = None
         # Whether nobody can wait for it any more.
         self.is_detached = False
 
-    def join(self, comm: object) -> None:
+    def use_comm(self, comm: object) -> None:
         """Notes that it has messages, and keeps their communicator alive."""
         if comm is not self.comm:
             self.native.keep([comm])
@@ -81,6 +81,19 @@ class Running:
         finally:
             if was_idle and self in _in_flight:
                 self.cancel_and_wait()
+
+    def join(self) -> None:
+        """Writes that are still queued use only device memory, so the run is no longer in flight."""
+        try:
+            self.native.join()
+        except FAILURES:
+            if self.is_this_threads():
+                _in_flight.discard(self)
+            raise
+        if self in _in_flight:
+            self._conclude()
+        if self.failure is not None:
+            raise self.failure
 
     def wait(self, timeout: float | None) -> Report:
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)

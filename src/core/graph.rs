@@ -15,6 +15,7 @@ use crate::driver::opencl::Queue;
 use crate::memory::kind::opencl::OpenClMemory;
 use crate::memory::storage::Storage;
 use crate::planner::batch::LONG_PIECE;
+use crate::planner::choice::WORTH_MAPPING;
 use crate::planner::graph::{Abilities, Buffer, Graph, Place, Request, Side};
 use crate::planner::rect::PackMethod;
 use crate::planner::route::Route;
@@ -39,6 +40,10 @@ fn buffer_of(storage: &Storage) -> &OpenClMemory {
     storage.opencl().expect("a graph moves only OpenCL buffers")
 }
 
+fn is_on_cpu(storage: &Storage) -> bool {
+    buffer_of(storage).context.info().kind == DeviceKind::Cpu
+}
+
 impl Router<'_> {
     /// The route of these moves between two locations, if a graph can take it.
     pub(super) fn graph_route(&mut self, moves: &[Move]) -> Option<Route> {
@@ -54,8 +59,12 @@ impl Router<'_> {
         let longest = moves.iter().max_by_key(|mv| mv.len())?;
         let is_whole = longest.is_linear() && (moves.len() == 1 || longest.len() >= LONG_PIECE);
         let bytes = if is_whole { longest.len() } else { moves.iter().map(Move::len).sum() };
+        let are_cpus = longest.storages.iter().all(|end| is_on_cpu(end));
         match self.route(longest.storages.each_ref(), is_whole, bytes).ok()? {
             Route::Staged if is_whole && self.core.compression.applies_to(bytes) => None,
+            Route::Mapped if self.forced.is_none() && bytes < WORTH_MAPPING && are_cpus => {
+                Some(Route::Staged)
+            }
             route @ (Route::Staged | Route::Local) => Some(route),
             _ => None,
         }
@@ -177,7 +186,7 @@ impl Ends {
         self.sides.push(Side {
             group: self.side_storages.iter().position(is_tied_to).unwrap_or(index),
             location: storage.location(),
-            is_cpu: buffer_of(storage).context.info().kind == DeviceKind::Cpu,
+            is_cpu: is_on_cpu(storage),
         });
         self.side_storages.push(storage.clone());
         index

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::ptr;
+use std::time::Instant;
 
 use bytemuck::Pod;
 
@@ -66,13 +67,18 @@ impl Core {
         let gpu = Some(&*region.storage).filter(is_on_gpu);
         let Some((gpu, class)) = gpu.zip(size_class(region.len, direction)) else { return by_job() };
         let contest = self.tunings.contest(gpu, direction, class);
-        let wanted = lock(&contest).next();
+        let wanted = {
+            let (contest, last_end) = &mut *lock(&contest);
+            contest.next(last_end.map_or(0.0, |end| end.elapsed().as_secs_f64()))
+        };
         let (way, report) = match (wanted == Way::Driver).then(by_driver).flatten() {
             Some(outcome) => (Way::Driver, outcome?),
             None => (Way::Threads, by_job()?),
         };
         let seconds = report.elapsed.saturating_sub(report.queued).as_secs_f64();
-        lock(&contest).record(way, region.len, seconds);
+        let (contest, last_end) = &mut *lock(&contest);
+        contest.record(way, region.len, seconds);
+        *last_end = Some(Instant::now());
         Ok(report)
     }
 

@@ -12,7 +12,7 @@ use crate::base::units::KIB;
 use crate::core::Core;
 use crate::core::moves::Move;
 use crate::core::plan::Plan;
-use crate::driver::opencl::{Commands, QueueRole};
+use crate::driver::opencl::{Commands, Queue, QueueRole};
 use crate::driver::span::Span;
 use crate::memory::access::{Access, Accesses};
 use crate::memory::allocation::Allocation;
@@ -36,14 +36,9 @@ fn open_buffer(storage: &Storage, direction: Direction) -> Option<&OpenClMemory>
     })
 }
 
-/// Another engine may have adopted the same buffers.
-fn try_lock<'a>(storages: impl IntoIterator<Item = &'a Storage>) -> Option<BufferLock<'a>> {
-    let requests = storages.into_iter().map(|storage| storage.lock_request(LockMode::Exclusive));
-    Some(BufferLock::request(requests)).filter(|lock| matches!(lock.is_granted(), Ok(true)))
-}
-
-fn role(direction: Direction) -> QueueRole {
-    if direction.is_write() { QueueRole::Write } else { QueueRole::Read }
+/// Another engine may have adopted the same buffer.
+fn try_lock(storage: &Storage) -> Option<BufferLock<'_>> {
+    Some(BufferLock::request([storage.lock_request(LockMode::Exclusive)])).filter(|lock| matches!(lock.is_granted(), Ok(true)))
 }
 
 impl Core {
@@ -64,45 +59,73 @@ impl Core {
         if let Some(Err(error)) = app_queue.as_ref().map(|queue| queue.drain()) {
             return Some(Err(error));
         }
-        let _lock = try_lock([&*region.storage])?;
+        let _lock = try_lock(&region.storage)?;
         let mut accesses: Accesses = smallvec![region.access(direction)];
         accesses.extend(ordered.map(|bytes| {
             Access::new(&Allocation::app_host_memory(), Footprint::Range(bytes), direction.opposite())
         }));
+        let role = if direction.is_write() { QueueRole::Write } else { QueueRole::Read };
         let copy = || {
-            let queue = context.queue(role(direction))?;
+            let queue = context.queue(role)?;
             Commands::new(&queue).copy_host_blocking(mem, region.offset, host, direction)
         };
-        self.scheduler.inline(Route::Direct, &accesses, || copy().map_err(|why| why.during(operation)))
+        self.scheduler.inline(Route::Direct, &accesses, None, || copy().map_err(|why| why.during(operation)))
     }
 
-    /// Runs the plan of a blocking call on an app's buffers, whose queues the caller has waited for.
-    pub fn run_after_app(&self, plan: Plan) -> Result<Report> {
-        match self.stage_inline(&plan) {
-            Some(outcome) => outcome.inspect(|_| plan.probes.start()),
-            None => self.run(plan)?.wait(),
+    /// Runs the plan of a blocking copy after the earlier work in the app's queues of its source and its
+    /// destination. `check` is called once that work has ended, and may call the copy off.
+    pub fn run_between(
+        &self,
+        plan: Plan,
+        queues: [&Queue; 2],
+        check: impl Fn() -> Result<()>,
+    ) -> Result<Report> {
+        if let Some(outcome) = self.stage_inline(&plan, queues, &check) {
+            return outcome.inspect(|_| plan.probes.start());
         }
+        queues.into_iter().try_for_each(Queue::drain)?;
+        check()?;
+        self.run(plan)?.wait()
     }
 
-    fn stage_inline(&self, plan: &Plan) -> Option<Result<Report>> {
-        let max_len = MAX_STAGED.min(self.pool().max_slot_len());
+    /// The read goes into the app's queue before the copy has a place in the order, where other work could
+    /// be left waiting for the app's. It is thrown away if any other work has been submitted meanwhile.
+    fn stage_inline(
+        &self,
+        plan: &Plan,
+        [src_queue, dst_queue]: [&Queue; 2],
+        check: impl Fn() -> Result<()>,
+    ) -> Option<Result<Report>> {
+        // The slot is held for as long as the app's work takes, so it must be a small part of the pool.
+        let max_len = MAX_STAGED.min(self.pool().max_slot_len() / 16);
         let is_short = |mv: &&Move| mv.is_linear() && (1..=max_len).contains(&mv.len());
         let mv @ Move { storages, rects } = plan.only_staged_move().filter(is_short)?;
-        let buffers =
-            [open_buffer(&storages[0], Direction::Read)?, open_buffer(&storages[1], Direction::Write)?];
+        let src = open_buffer(&storages[0], Direction::Read)?;
+        let dst = open_buffer(&storages[1], Direction::Write)?;
+        if src.context.raw() == dst.context.raw() || !src.context.concurrent_ranges {
+            return None;
+        }
+        let (operation, accesses) = (plan.spec.operation, &plan.spec.accesses);
+        let stamp = self.scheduler.stamp_if_clear(accesses)?;
         let targets: SmallVec<[_; 2]> = storages.iter().filter_map(|end| end.pin_target()).collect();
         let account = Account::default();
         let slot = self.pool().take(mv.len(), &targets, &account)?;
-        let _lock = try_lock(storages.iter().map(|end| &**end))?;
-        let copy_end = |direction: Direction| {
-            let (buffer, offset) = (buffers[direction.index()], rects[direction.index()].offset);
-            let queue = buffer.context.queue(role(direction))?;
+
+        let mut read = Commands::new(src_queue);
+        let enqueued = read.copy_host(&src.mem, rects[0].offset, slot.span(), Direction::Read);
+        let drained = dst_queue.drain();
+        let was_read = enqueued.and(read.wait_unflushed());
+        if let Err(error) = drained.and_then(|()| check()) {
+            return Some(Err(error));
+        }
+        let _lock = try_lock(&storages[1])?;
+        let write = || {
+            let queue = dst.context.queue(QueueRole::Write)?;
             let mut commands = Commands::new(&queue);
-            commands.copy_host(&buffer.mem, offset, slot.span(), direction)?;
+            commands.copy_host(&dst.mem, rects[1].offset, slot.span(), Direction::Write)?;
             commands.wait_unflushed()
         };
-        let copy = || Direction::BOTH.into_iter().try_for_each(copy_end);
-        let (operation, accesses) = (plan.spec.operation, &plan.spec.accesses);
-        self.scheduler.inline(Route::Staged, accesses, || copy().map_err(|why| why.during(operation)))
+        let copy = || was_read.and_then(|()| write()).map_err(|error| error.during(operation));
+        self.scheduler.inline(Route::Staged, accesses, Some(stamp), copy)
     }
 }

@@ -149,9 +149,6 @@ pub struct Moves {
 }
 
 impl Moves {
-    /// The index of the first buffer.
-    pub(super) const ADDRESS_SPACE: u32 = 0;
-
     pub fn new(operation: Operation) -> Self {
         let mut moves = Self {
             operation,
@@ -233,7 +230,7 @@ impl Moves {
 
     /// The caller keeps the memory at `start` for as long as the moves may run.
     pub fn position_of<T>(start: *const T) -> Position {
-        Position { buffer: Self::ADDRESS_SPACE, offset: start.expose_provenance() }
+        Position { buffer: 0, offset: start.expose_provenance() }
     }
 
     #[inline]

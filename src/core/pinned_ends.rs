@@ -3,12 +3,11 @@
 //! The app keeps such memory allocated for as long as the exchange lasts, so a pin cannot go stale.
 
 use std::ops::Range;
-use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex, Weak};
 
 use itertools::Itertools;
 
+use crate::base::sync::lock;
 use crate::base::units::{MIB, PAGE};
 use crate::core::Core;
 use crate::core::moves::Moves;
@@ -22,28 +21,20 @@ use crate::planner::batch::{LONG_PINNED_PIECE, Piece};
 const MAX_BYTES: usize = 1024 * MIB;
 const MAX_RANGES: usize = 64;
 
-static PINNED_BYTES: AtomicUsize = AtomicUsize::new(0);
+/// The ranges that are pinned in place. A driver ignores a second pin over any of their bytes.
+static PINNED: Mutex<Vec<(Range<usize>, Weak<Storage>)>> = Mutex::new(Vec::new());
 
-/// A share of `MAX_BYTES`, which is given back on drop.
-struct Quota(usize);
-
-impl Quota {
-    fn take(len: usize) -> Option<Self> {
-        let add = |pinned: usize| pinned.checked_add(len).filter(|&sum| sum <= MAX_BYTES);
-        PINNED_BYTES.fetch_update(SeqCst, SeqCst, add).ok().map(|_| Self(len))
-    }
-}
-
-impl Drop for Quota {
-    fn drop(&mut self) {
-        PINNED_BYTES.fetch_sub(self.0, SeqCst);
-    }
+/// A pin takes as much of the device's memory too, so a small card allows less than `MAX_BYTES`.
+fn max_bytes(moves: &Moves) -> usize {
+    let memories = moves.buffers.iter().filter_map(|buffer| buffer.device()).map(|gpu| gpu.memory);
+    memories.map(|memory| (memory / 32) as usize).fold(MAX_BYTES, usize::min)
 }
 
 /// Which end of the piece is pageable memory that gains from a pin, and the context to pin it for.
 fn pageable_end(moves: &Moves, piece: &Piece) -> Option<(usize, PinTarget)> {
-    let end = piece.buffers.iter().position(|&buffer| buffer == Moves::ADDRESS_SPACE)?;
+    let end = piece.buffers.iter().position(|&at| moves.buffers[at as usize].is_address_space())?;
     let device = &moves.buffers[piece.buffers[1 - end] as usize];
+    // CUDA refuses the app's own copies of a range of which only a part is registered.
     let is_safe = device.opencl()?.context.info().quirks.pins_parts_safely;
     device.pin_target().filter(|_| is_safe && piece.len >= LONG_PINNED_PIECE).map(|to| (end, to))
 }
@@ -85,21 +76,36 @@ impl Core {
             ordinary.iter().any(|range| range.start <= bytes.start && bytes.end <= range.end)
         };
         let ranges = std::iter::once(first).chain(ranges).filter(|(bytes, _)| is_ordinary(bytes));
+        let limit = max_bytes(moves);
         let pin = |(bytes, targets): (Range<usize>, Vec<_>)| {
-            Some((bytes.clone(), self.pin_range(bytes, &targets)?))
+            Some((bytes.clone(), self.pin_range(bytes, &targets, limit)?))
         };
         let pinned = ranges.take(MAX_RANGES).filter_map(pin).collect_vec();
         (!pinned.is_empty()).then(|| relocated(moves, &pinned))
     }
 
-    fn pin_range(&self, bytes: Range<usize>, targets: &[PinTarget]) -> Option<Arc<Storage>> {
-        let (start, quota) = (std::ptr::with_exposed_provenance_mut(bytes.start), Quota::take(bytes.len())?);
-        // SAFETY: the app keeps the memory for as long as the exchange, which owns the result.
+    /// Exchanges share the pin of an equal range. That of a wider range would outlast its owner's promise.
+    fn pin_range(&self, bytes: Range<usize>, targets: &[PinTarget], limit: usize) -> Option<Arc<Storage>> {
+        let mut pinned = lock(&PINNED);
+        pinned.retain(|(_, storage)| storage.strong_count() > 0);
+        let overlaps = |range: &Range<usize>| range.start < bytes.end && bytes.start < range.end;
+        if let Some((range, storage)) = pinned.iter().find(|(range, _)| overlaps(range)) {
+            return storage.upgrade().filter(|_| *range == bytes);
+        }
+        if pinned.iter().map(|(range, _)| range.len()).sum::<usize>() + bytes.len() > limit {
+            return None;
+        }
+        let start = std::ptr::with_exposed_provenance_mut(bytes.start);
+        // SAFETY: the app keeps the memory for as long as each exchange that shares the result.
         #[allow(unsafe_code)]
-        let block = unsafe { Block::over(Span::new(start, bytes.len()), quota) }.in_use();
+        let block = unsafe { Block::over(Span::new(start, bytes.len()), ()) }.in_use();
         self.pool().pinner.register(&block, targets, Purpose::Slab);
-        let is_pinned = targets.iter().any(|target| block.pinned_for(target.scope) == Some(true));
-        is_pinned.then(|| Arc::new(Storage::of_app(block)) as Arc<Storage>)
+        if targets.iter().all(|target| block.pinned_for(target.scope) != Some(true)) {
+            return None;
+        }
+        let storage: Arc<Storage> = Arc::new(Storage::of_app(block));
+        pinned.push((bytes, Arc::downgrade(&storage)));
+        Some(storage)
     }
 }
 

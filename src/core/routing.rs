@@ -2,6 +2,7 @@
 
 use std::ptr;
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 
@@ -34,11 +35,14 @@ pub struct Tunings {
     /// What compressed copies have measured as they ran.
     speeds: Mutex<FxHashMap<[usize; 2], Arc<Mutex<Speeds>>>>,
     /// What blocking reads and writes of pageable memory have measured.
-    contests: Mutex<FxHashMap<ContestKey, Arc<Mutex<Contest>>>>,
+    contests: Mutex<FxHashMap<ContestKey, SharedContest>>,
 }
 
 /// A device as in `Tunings::key`, a direction, and a class of size.
 type ContestKey = (usize, usize, u32);
+
+/// A contest, and when its last call ended.
+type SharedContest = Arc<Mutex<(Contest, Option<Instant>)>>;
 
 impl Tunings {
     fn key(ends: [&Storage; 2]) -> [usize; 2] {
@@ -53,7 +57,7 @@ impl Tunings {
         lock(&self.speeds).entry(Self::key(ends)).or_default().clone()
     }
 
-    pub fn contest(&self, gpu: &Storage, direction: Direction, class: u32) -> Arc<Mutex<Contest>> {
+    pub fn contest(&self, gpu: &Storage, direction: Direction, class: u32) -> SharedContest {
         let key = (Self::key([gpu; 2])[0], direction.index(), class);
         lock(&self.contests).entry(key).or_default().clone()
     }

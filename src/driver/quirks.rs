@@ -41,6 +41,8 @@ pub struct Quirks {
     pub queries_are_slow: bool,
     /// The status of a command that has failed is negative. Other drivers tell that only in a wait.
     pub status_shows_failure: bool,
+    /// It starts a command without a flush, which costs a microsecond.
+    pub starts_unflushed: bool,
     /// An app can still read and write a range of which only a part is pinned. ROCm looks up only the start
     /// of a range, and Intel's source shows no check of its end.
     pub pins_parts_safely: bool,
@@ -78,6 +80,7 @@ impl Quirks {
         kernel_faults_persist: false,
         queries_are_slow: false,
         status_shows_failure: false,
+        starts_unflushed: false,
         pins_parts_safely: false,
         max_barriers: None,
         ignores_alloc_host_ptr: false,
@@ -133,6 +136,7 @@ static TABLE: &[Row] = &[
             kernel_faults_persist: true,
             queries_are_slow: true,
             status_shows_failure: true,
+            starts_unflushed: true,
             pins_parts_safely: true,
             max_barriers: Some(16),
             ignores_alloc_host_ptr: true,

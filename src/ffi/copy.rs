@@ -24,7 +24,10 @@ pub unsafe extern "C" fn clferry_copy(
     guard(|| unsafe {
         let ferry = clferry_engine::at(engine)?;
         let (plan, queues) = ferry.untyped.typed.prepare_raw(src, dst, size)?;
-        ferry.after(&queues, || ferry.untyped.typed.0.run_after_app(plan))
+        let queues = queues.each_ref().map(|queue| &*queue.queue);
+        let report = ferry.untyped.typed.0.run_between(plan, queues, || ferry.take_failure())?;
+        note_transfer(report.route, report.link_bytes);
+        Ok(())
     })
 }
 

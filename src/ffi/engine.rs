@@ -42,7 +42,7 @@ impl clferry_engine {
 
     /// Runs a blocking call's plan after the earlier work in its queues.
     pub fn run(&self, BlockingCall { plan, queues }: BlockingCall) -> Result<()> {
-        self.after(&queues, || self.untyped.typed.0.run_after_app(plan))
+        self.after(&queues, || self.untyped.typed.0.run(plan)?.wait())
     }
 
     /// If an enqueued copy has failed, that is reported in place of `transfer`, which may have been

@@ -96,8 +96,7 @@ impl Engine {
     pub unsafe fn copy_raw(&self, src: RawEnd, dst: RawEnd, size: usize) -> Result<Report> {
         // SAFETY: the caller's promise.
         let (plan, queues) = unsafe { self.prepare_raw(src, dst, size) }?;
-        queues.iter().try_for_each(Queue::finish)?;
-        self.0.run_after_app(plan)
+        self.0.run_between(plan, queues.each_ref().map(|queue| &*queue.queue), || Ok(()))
     }
 
     /// As [`copy_raw`](Self::copy_raw), but it returns at once and holds later work in both queues

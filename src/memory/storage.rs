@@ -90,6 +90,11 @@ impl Storage {
         self.host().is_some()
     }
 
+    /// Whether it is the [`address_space`](Self::address_space).
+    pub fn is_address_space(&self) -> bool {
+        self.host().is_some_and(|host| host.block.span().len() == usize::MAX)
+    }
+
     pub fn image(&self) -> Option<&ImageLayout> {
         self.opencl()?.mem.image.as_ref()
     }

@@ -40,12 +40,12 @@ impl RouteChoice {
 }
 
 /// Below this, a CPU driver's own copy ends before a map, our threads and an unmap would.
-const WORTH_MAPPING: usize = 4 * MIB;
+pub const WORTH_MAPPING: usize = 4 * MIB;
 
 const WORTH_STREAMING: usize = 8 * MIB;
 
 /// An app reads a download of up to this length so much sooner from its own cache that threads gain nothing.
-pub const FITS_CACHE: usize = 4 * MIB;
+pub const FITS_CACHE: usize = MIB;
 
 /// Whether a GPU's driver moves pageable bytes sooner by itself than we do through a slot.
 /// `direction` is what happens to the GPU's end.

@@ -14,9 +14,11 @@ use crate::base::sync::lock;
 use crate::wire::polling::{Poller, poll_all};
 
 /// For this long after the last submission the thread looks for work by itself, once per
-/// `POLL_INTERVAL`, so that a short copy need not pay for waking it.
+/// `POLL_INTERVAL`, so that a short copy need not pay for waking it. While callers do all the work
+/// themselves it looks ever less often, since each look takes a core from a CPU device.
 const LINGER: Duration = Duration::from_millis(10);
 const POLL_INTERVAL: Duration = Duration::from_micros(150);
+const MAX_POLL_INTERVAL: Duration = Duration::from_millis(2);
 
 /// How often commands that timed out are polled, and tails that outlast `LINGER`.
 const STUCK_POLL_INTERVAL: Duration = Duration::from_millis(20);
@@ -65,7 +67,7 @@ fn poll_round(scheduler: &Scheduler) -> Option<bool> {
 fn run(scheduler: &Scheduler) -> DriverGuard {
     let mut inside = enter(scheduler);
     let mut backoff = Backoff::new();
-    let (mut seen, mut active) = (0, Instant::now());
+    let (mut seen, mut active, mut interval) = (0, Instant::now(), POLL_INTERVAL);
     loop {
         let any_stuck = scheduler.poll_stuck();
         scheduler.drive_due_tails(None);
@@ -76,13 +78,15 @@ fn run(scheduler: &Scheduler) -> DriverGuard {
             inside = pause(scheduler, inside, || {
                 backoff.rest(progressed).map_or((), thread::park_timeout)
             });
+            interval = if progressed { POLL_INTERVAL } else { interval };
             continue;
         }
         let wake_count = scheduler.wake_count.load(SeqCst);
         if std::mem::replace(&mut seen, wake_count) != wake_count {
             active = Instant::now();
         } else if active.elapsed() < LINGER {
-            inside = pause(scheduler, inside, || thread::park_timeout(POLL_INTERVAL));
+            inside = pause(scheduler, inside, || thread::park_timeout(interval));
+            interval = MAX_POLL_INTERVAL.min(interval + interval / 16);
         } else {
             scheduler.asleep.store(true, SeqCst);
             // A call of `wake` after this check sees `asleep`, and unparks this thread.
@@ -96,6 +100,7 @@ fn run(scheduler: &Scheduler) -> DriverGuard {
                 });
             }
             scheduler.asleep.store(false, SeqCst);
+            interval = POLL_INTERVAL;
         }
         backoff = Backoff::new();
     }

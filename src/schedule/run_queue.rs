@@ -272,6 +272,10 @@ impl RunQueue {
             && access.check().is_ok()
     }
 
+    pub fn last_id(&self) -> JobId {
+        self.order.last_id()
+    }
+
     /// Enters a copy that has no job in the order, if it can begin at once.
     pub fn add_inline(&mut self, accesses: &[Access]) -> Option<JobId> {
         if !accesses.iter().all(|access| self.is_clear(access)) {

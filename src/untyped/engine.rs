@@ -64,6 +64,6 @@ impl Engine {
 
     pub fn run(&self, call: BlockingCall) -> Result<Report> {
         call.queues.iter().try_for_each(Queue::finish)?;
-        self.typed.0.run_after_app(call.plan)
+        self.typed.0.run(call.plan)?.wait()
     }
 }

@@ -65,7 +65,7 @@ fn the_exchange_and_the_first_copy_are_verified() {
     for case in ["exchange", "cold"] {
         let mut bench = clferry(&format!("bench --case {case} --sizes 4k --no-calibration --json"));
         let rows =
-            results(layered(&mut bench, "set gpus 2; drop clEnqueueWriteBuffer device=1"), 1);
+            results(layered(&mut bench, "set gpus 2; drop clEnqueueWriteBuffer"), 1);
         assert!(!rows.is_empty() && rows.iter().all(|row| row["verified"] == false));
     }
 }
@@ -242,8 +242,8 @@ fn the_other_cases_verify_against_their_own_baselines() {
         (
             "exchange",
             "5001",
-            vec!["by-hand-pageable", "by-hand-pinned", "clferry", "clferry-start-wait"],
-            16,
+            vec!["by-hand-best", "by-hand-packed", "by-hand-pageable", "by-hand-pinned", "by-hand-queued", "clferry", "clferry-start-wait"],
+            49,
         ),
         ("cold", "5001", vec!["by-hand-pageable", "clferry"], 2),
         ("rect", "1M", vec!["clferry", "pinned-serial"], 6),

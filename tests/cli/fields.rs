@@ -16,7 +16,11 @@ fn a_shape_is_a_stable_name_with_its_count_beside_it() {
         ("batch --sizes 4".into(), vec![("pieces", 4096), ("slices", 1000)]),
         (
             "exchange --sizes 4".into(),
-            vec![("faces", 1), ("faces-after-kernel", 1), ("faces", 3), ("faces-after-kernel", 3)],
+            ["faces-after-kernel", "faces-in-one-context"]
+                .into_iter()
+                .flat_map(|shape| [1, 3, 26].map(|count| (shape, count)))
+                .chain([("uneven-faces-in-one-context", 26)])
+                .collect(),
         ),
         ("backlog --sizes 20".into(), vec![("pending", 20)]),
         ("feed --sizes 4k".into(), vec![("batches", 32)]),

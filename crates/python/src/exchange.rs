@@ -4,6 +4,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 #[cfg(target_os = "linux")]
 use clferry::untyped::Direction;
+use clferry::untyped::Lifespan;
 use clferry::untyped::header::clferry_piece;
 use clferry::{Error, Report, untyped};
 use pyo3::prelude::*;
@@ -54,9 +55,10 @@ impl Exchange {
 #[pymethods]
 impl Exchange {
     #[new]
-    fn new(engine: &Engine) -> Self {
+    fn new(engine: &Engine, is_reused: bool) -> Self {
+        let lifespan = if is_reused { Lifespan::ManyRuns } else { Lifespan::OneRun };
         Self {
-            exchange: DroppedWithoutGil::new(untyped::Exchange::new(&engine.0)),
+            exchange: DroppedWithoutGil::new(untyped::Exchange::new(&engine.0, lifespan)),
             storages: Mutex::default(),
         }
     }
@@ -184,6 +186,10 @@ impl Exchange {
 
     fn start(&self, py: Python<'_>) -> PyResult<()> {
         call(py, || self.exchange.runs.start())
+    }
+
+    fn join(&self, py: Python<'_>) -> PyResult<()> {
+        wait::interruptibly(py, f64::INFINITY, |time| self.exchange.runs.join_timeout(time)).map(drop)
     }
 
     /// The route, the bytes, the seconds and the link's bytes, or `None` if `timeout` seconds pass first.

@@ -52,18 +52,11 @@ impl Queue {
         Ok((ask(CL_QUEUE_CONTEXT)?, ask(CL_QUEUE_DEVICE)?))
     }
 
-    /// A queue that is not retained may only be waited for, since its properties are not queried. It
-    /// counts as in order.
-    ///
     /// # Safety
     /// `raw` is a live queue of `context` and, unless we `retain` it, stays one.
     pub unsafe fn adopt(raw: Raw, context: &Context, retain: bool) -> Result<Self> {
         let (info, kind) = (context.info(), if retain { Kind::Queue } else { Kind::Borrowed });
-        let properties: u64 = if retain {
-            cl_value!(info, clGetCommandQueueInfo(raw, CL_QUEUE_PROPERTIES))?
-        } else {
-            0
-        };
+        let properties: u64 = cl_value!(info, clGetCommandQueueInfo(raw, CL_QUEUE_PROPERTIES))?;
         let is_out_of_order = properties & CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE != 0;
         // SAFETY: the caller's promise.
         let handle = unsafe { Handle::retain(raw, kind, info) }?;

@@ -32,7 +32,8 @@ impl Graph {
         let local_limit =
             if request.sides.iter().any(|side| side.is_cpu) { LONG_STEP } else { LONG_ON_DEVICE };
         let is_long = busiest >= LONG_STEP || request.busiest_side(&request.local) >= local_limit;
-        let chunk = match is_long {
+        // CPU devices have no link whose two directions could overlap.
+        let chunk = match is_long && !request.sides.iter().all(|side| side.is_cpu) {
             true => Chunking::STAGED.overlapped(2 * busiest, usize::MAX).chunk,
             false => usize::MAX,
         };

@@ -4,16 +4,21 @@ use bytemuck::{Pod, Zeroable};
 
 use super::{Place, Request};
 use crate::base::direction::Direction;
-use crate::base::units::KIB;
+use crate::base::units::MIB;
 use crate::planner::batch::BUFFERS_PER_LAUNCH;
 use crate::planner::rect::{cut, simplify};
 
 /// The work-items of a GPU that copy one tile together. A CPU gives each tile to one work-item.
 const LANES: usize = 64;
 
-/// A tile is at most four accesses of 16 bytes for each lane of a GPU.
-const MAX_TILE_LEN: usize = 4 * KIB;
-const MAX_ROWS_PER_LANE: usize = 4;
+/// The widest access of a lane.
+const WORD: usize = 16;
+
+/// Up to this many bytes, a GPU has lanes enough for each to make only one access, and so to wait only once.
+const FILLS_GPU: usize = 4 * MIB;
+
+/// The accesses of each lane otherwise.
+const MAX_ROUNDS: usize = 4;
 
 /// Keeps the tables of one node within 40 MiB.
 const MAX_TILES: usize = 1 << 20;
@@ -60,6 +65,8 @@ pub(super) fn launches(
     mut moves: Vec<[Place; 2]>,
 ) -> Option<Vec<Launch>> {
     let lanes = if request.sides[side].is_cpu { 1 } else { LANES };
+    let bytes: usize = moves.iter().map(|ends| ends[0].rect.bytes()).sum();
+    let rounds = if lanes > 1 && bytes <= FILLS_GPU { 1 } else { MAX_ROUNDS };
     let (mut launches, mut tile_count) = (Vec::<Launch>::new(), 0);
     moves.sort_by_key(|ends| ends.map(|end| end.buffer));
     for ends in &moves {
@@ -69,7 +76,7 @@ pub(super) fn launches(
         let mut launch = launches
             .pop_if(|launch| launch.has_room_for(request, ends))
             .unwrap_or(Launch { buffers: Vec::new(), tiles: Vec::new(), lanes });
-        tile_count += launch.add(ends, MAX_TILES - tile_count)?;
+        tile_count += launch.add(ends, rounds, MAX_TILES - tile_count)?;
         launches.push(launch);
     }
     Some(launches)
@@ -84,7 +91,7 @@ impl Launch {
     }
 
     /// Returns how many tiles the move has, unless that is more than `room`.
-    fn add(&mut self, ends: &[Place; 2], room: usize) -> Option<usize> {
+    fn add(&mut self, ends: &[Place; 2], rounds: usize, room: usize) -> Option<usize> {
         let arguments = ends.map(|end| {
             let known = self.buffers.iter().position(|&buffer| buffer == end.buffer);
             self.buffers.extend(known.is_none().then_some(end.buffer));
@@ -92,9 +99,9 @@ impl Launch {
         });
         let rects = simplify(ends.map(|end| end.rect));
         let [width, height, _] = rects[0].size;
-        let lanes_per_row = (width / 16).next_power_of_two().min(LANES);
-        let rows = height.min(MAX_ROWS_PER_LANE * LANES / lanes_per_row);
-        let (count, nth) = cut(rects, MAX_TILE_LEN.min(width * rows));
+        let lanes_per_row = (width / WORD).next_power_of_two().min(LANES);
+        let rows = height.min(rounds * LANES / lanes_per_row);
+        let (count, nth) = cut(rects, (rounds * LANES * WORD).min(width * rows));
         if count > room {
             return None;
         }

@@ -12,7 +12,7 @@ pub type JobId = u64;
 #[derive(Default)]
 pub struct Graph {
     nodes: FxHashMap<JobId, Node>,
-    last_id: JobId,
+    pub last_id: JobId,
 }
 
 #[derive(Default)]

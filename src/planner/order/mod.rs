@@ -63,6 +63,11 @@ impl Order {
         (id, !self.graph.insert(id, blockers))
     }
 
+    /// The ID of the job or claim that was added last.
+    pub fn last_id(&self) -> JobId {
+        self.graph.last_id
+    }
+
     /// Removes a job that was free to start, and returns the jobs that are free because of it.
     pub fn finish(&mut self, id: JobId) -> SmallVec<[JobId; 2]> {
         if self.only_job.take_if(|(only, _)| *only == id).is_some() {

@@ -13,6 +13,8 @@ use self::staging::Staging;
 use super::chunk_end::{PACK_SOURCE, is_refused_rectangle, mem_of, unless_rejected};
 use crate::base::direction::Direction;
 use crate::base::error::Result;
+use crate::base::units::KIB;
+use crate::driver::info::DeviceKind;
 use crate::driver::opencl::{Arg, BoundKernel, Commands, Context, Mem, QueueRole};
 use crate::driver::span::Span;
 use crate::memory::storage::Storage;
@@ -20,6 +22,10 @@ use crate::planner::batch::BUFFERS_PER_LAUNCH;
 use crate::planner::graph::tiles::Launch;
 use crate::planner::graph::{Command, Graph, Place, Stage};
 use crate::planner::route::Route;
+
+/// Up to this many staged bytes, a GPU's driver sees a read end sooner than polling does. A longer step
+/// also has other reads that may end first.
+const MAX_BLOCKING: usize = 256 * KIB;
 
 /// What the planner's numbers stand for.
 pub struct Bindings {
@@ -43,6 +49,8 @@ pub struct CommandGraph {
     /// Whether writes that are made before a join have to wait for markers. If not, the end of the graph's
     /// own marks and sends shows all that they need to know of the app's earlier work.
     needs_markers: bool,
+    /// Whether a caller that waits does so inside the driver, and not by polling.
+    blocks_for_reads: bool,
     /// Whether each side's driver took rectangles when the graph was planned.
     took_rectangles: Vec<bool>,
 }
@@ -80,6 +88,9 @@ impl CommandGraph {
             staging,
             needs_locks: contexts().any(|context| !context.concurrent_ranges),
             needs_markers: !contexts().enumerate().all(is_covered),
+            // Polling would take a core from a CPU device.
+            blocks_for_reads: graph.staging_len <= MAX_BLOCKING
+                || contexts().all(|context| context.info().kind == DeviceKind::Cpu),
             took_rectangles: contexts().map(|one| one.takes_rectangles.load(Relaxed)).collect(),
             graph,
             bindings,
@@ -119,6 +130,12 @@ impl CommandGraph {
     pub fn is_outdated(&self) -> bool {
         let takes = |side| self.context(side).takes_rectangles.load(Relaxed);
         self.took_rectangles.iter().enumerate().any(|(side, &took)| took && !takes(side))
+    }
+
+    /// Whether no other side follows this side's queue.
+    fn is_alone(&self, side: usize) -> bool {
+        let sides = &self.bindings.sides;
+        sides.iter().filter(|(_, group)| *group == sides[side].1).count() == 1
     }
 
     fn context(&self, side: usize) -> &Context {

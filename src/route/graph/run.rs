@@ -240,7 +240,11 @@ impl<'a> Run<'a> {
         let (mut commands, began) = (Commands::new(queue), self.task.now());
         let staging = self.staging.as_ref().map(|set| set.span);
         let outcome = self.graph.enqueue(index, &mut commands, staging);
-        commands.flush();
+        // The app flushes its own queue soon, and so does the first poll.
+        let is_last = node.stage == Stage::Receive && queue.is_app_owned;
+        if !(is_last && queue.info().quirks.starts_unflushed && self.graph.is_alone(node.side)) {
+            commands.flush();
+        }
         let _lock = match &mut self.states[index] {
             State::Waiting(request) => request.take().map(|(lock, _)| lock),
             _ => None,
@@ -275,8 +279,7 @@ impl<'a> Run<'a> {
             if !(node.is_awaited || is_ending) || busy_queues.contains(&queue.id) {
                 continue;
             }
-            // A long step has chunks to relay in other queues meanwhile.
-            let blocks = may_block && node.follows_app && (is_ending || !self.graph.is_long());
+            let blocks = may_block && node.follows_app && (is_ending || self.graph.blocks_for_reads);
             let polled = if is_tail && node.commands.are_known_to_have_succeeded() {
                 Some(Ok(()))
             } else if blocks {

@@ -58,7 +58,7 @@ pub struct Options {
 pub enum Case {
     /// From one device to another
     Copy,
-    /// Faces between an app's own buffers, both ways at once; a size is one face's
+    /// A time loop that swaps faces between an app's own buffers; a size is one face's
     Exchange,
     /// The first copy of a fresh process, with all its set-up
     Cold,
@@ -169,7 +169,7 @@ impl Case {
     fn usual_sizes(self) -> &'static [usize] {
         match self {
             Self::Copy | Self::Host => &[4 * KIB, 256 * KIB, 4 * MIB, 16 * MIB, 256 * MIB],
-            Self::Exchange => &[16 * KIB, 64 * KIB, 256 * KIB, MIB, 4 * MIB, 16 * MIB],
+            Self::Exchange => &[4 * KIB, 64 * KIB, 256 * KIB, MIB, 4 * MIB],
             Self::Cold => &[MIB, 64 * MIB],
             Self::Rect => &[512 * MIB],
             Self::Image => &[6000 * 4000 * 16],

@@ -3,4 +3,5 @@
 pub mod c_api;
 pub mod ceiling;
 pub mod device;
+pub mod faces;
 pub mod pair;

@@ -19,6 +19,7 @@ pub struct Method<'a> {
     pub verify: Box<dyn Fn(Pattern) -> Result<bool> + 'a>,
 }
 
+#[derive(Clone)]
 pub struct Timing {
     pub method: &'static str,
     pub route: Option<Route>,

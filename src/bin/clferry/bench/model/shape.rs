@@ -25,7 +25,7 @@ pub enum Shape {
     Faces {
         count: usize,
         len: usize,
-        after_kernel: bool,
+        kind: Loop,
     },
     /// The host was idle before each run.
     AfterIdle,
@@ -41,6 +41,16 @@ pub enum Shape {
     Latency,
 }
 
+/// Where the two sides of a time loop lie.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Loop {
+    TwoContexts,
+    /// Two queues of one context, between which staging is forced.
+    OneContext,
+    /// The same, with faces that are not evenly spaced.
+    Uneven,
+}
+
 impl Shape {
     /// Scripts match on this, so it is ASCII, holds no number and never changes.
     pub fn name(self) -> String {
@@ -48,8 +58,9 @@ impl Shape {
             Self::Face { axis, .. } => ["x-face", "y-face", "z-face"][axis],
             Self::Pieces { .. } => "pieces",
             Self::Slices { .. } => "slices",
-            Self::Faces { after_kernel: false, .. } => "faces",
-            Self::Faces { after_kernel: true, .. } => "faces-after-kernel",
+            Self::Faces { kind: Loop::TwoContexts, .. } => "faces-after-kernel",
+            Self::Faces { kind: Loop::OneContext, .. } => "faces-in-one-context",
+            Self::Faces { kind: Loop::Uneven, .. } => "uneven-faces-in-one-context",
             Self::AfterIdle => "after-idle",
             Self::Batches(_) => "batches",
             Self::Pending(_) => "pending",
@@ -86,13 +97,13 @@ impl fmt::Display for Shape {
             }
             Self::Batches(count) | Self::Pending(count) => write!(f, "{count} {name}"),
             Self::Collective { ranks, .. } => write!(f, "{name} of {ranks}"),
-            Self::Faces { count, len, after_kernel } => {
-                write!(
-                    f,
-                    "{count} × {}{}",
-                    size::show(len),
-                    if after_kernel { " after a kernel" } else { "" }
-                )
+            Self::Faces { count, len, kind } => {
+                let place = match kind {
+                    Loop::TwoContexts => "two contexts",
+                    Loop::OneContext => "one context",
+                    Loop::Uneven => "one context, uneven",
+                };
+                write!(f, "{count} × {}, {place}", size::show(len))
             }
             Self::AfterIdle => f.write_str("after idling"),
             Self::Data(_) | Self::Bandwidth | Self::Latency => f.write_str(&name),

@@ -3,6 +3,7 @@
 mod compressed;
 mod footprint;
 mod shapes;
+mod time_loop;
 mod worker;
 
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -13,6 +14,7 @@ use clferry::{Buffer, Device, DeviceInfo, Engine};
 use serde::Serialize;
 
 use self::footprint::Footprint;
+use self::time_loop::TimeLoop;
 use self::worker::{STRIPE, Worker};
 use crate::location::Location;
 use crate::pattern::mix;
@@ -81,9 +83,10 @@ fn soak(
     let (src, dst) = (devices[0].alloc(KIB)?, devices[devices.len() - 1].alloc(KIB)?);
 
     let mut compressed = compressed::CompressedCopies::between(devices, seed)?;
+    let mut time_loop = TimeLoop::between(engine, devices, seed)?;
     for _ in 0..PERIODS {
         let before = engine.counters();
-        run_workers(&mut workers, &mut compressed, time / PERIODS as u32)?;
+        run_workers(&mut workers, &mut compressed, time_loop.as_mut(), time / PERIODS as u32)?;
         let after = engine.counters();
         periods.push(Period {
             transfers: after.completed + after.failed - before.completed - before.failed,
@@ -99,6 +102,7 @@ fn soak(
 fn run_workers(
     workers: &mut [Worker<'_>],
     compressed: &mut compressed::CompressedCopies,
+    time_loop: Option<&mut TimeLoop<'_>>,
     time: Duration,
 ) -> Result<()> {
     let (began, failed) = (Instant::now(), AtomicBool::new(false));
@@ -114,9 +118,11 @@ fn run_workers(
             .map(|worker| scope.spawn(move || repeat(&mut || worker.burst())))
             .collect();
         threads.push(scope.spawn(|| repeat(&mut || compressed.copy())));
+        let looped = time_loop.map_or(Ok(()), |app| repeat(&mut || app.run()));
         threads
             .into_iter()
             .try_for_each(|thread| thread.join().unwrap_or(Err(anyhow!("a thread panicked"))))
+            .and(looped)
     })
 }
 
