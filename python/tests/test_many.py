@@ -30,6 +30,21 @@ def test_an_exchange_swaps_at_every_run(queues):
         swap.run()
 
 
+def test_a_joined_exchange_restarts_at_once_between_kernels(queues):
+    (x, y), swap, on_host = on_both(queues, [1, 2], [10, 20]), clferry.Exchange(), np.zeros(2, int)
+    swap.add(x, y)
+    swap.add(y, x)
+    for _ in range(5):
+        x += 1
+        swap.start()
+        swap.join()
+    assert values([x, y]) == [[12, 22], [4, 5]] and swap.wait().bytes == 32
+    swap.add(y, on_host)
+    swap.start()
+    swap.join()
+    assert on_host.tolist() == [4, 5] and values([x, y]) == [[4, 5], [12, 22]]
+
+
 @pytest.mark.parametrize(
     ("shape", "blocks", "components"),
     [((9,), (2,), ()), ((7, 9), (2, 3), (2,)), ((5, 6, 7), (2, 1, 2), ())],

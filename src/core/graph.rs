@@ -121,7 +121,8 @@ impl Router<'_> {
 
     fn staging_for(&self, graph: &Graph, ends: &Ends) -> Result<Option<Arc<Staging>>> {
         let targets = ends.side_storages.iter().filter_map(|side| side.pin_target()).collect_vec();
-        if let Some(kept) = self.staging.iter().find(|old| old.serves(graph.staging_len, &targets)) {
+        if let Some(kept) = self.staging.iter().find(|old| old.serves(graph.staging_len, &targets))
+        {
             return Ok(Some(kept.clone()));
         }
         // Only a step that can be joined has writes under way when the next begins.
@@ -175,7 +176,8 @@ impl Ends {
             Some(queue) if self.in_app_queues => queue.id,
             _ => storage.location(),
         };
-        if let Some(known) = self.side_storages.iter().position(|other| key(other) == key(storage)) {
+        if let Some(known) = self.side_storages.iter().position(|other| key(other) == key(storage))
+        {
             return known;
         }
         let context = |storage: &Storage| buffer_of(storage).context.raw();

@@ -63,9 +63,12 @@ impl Core {
         if is_short(region.len, direction) {
             return by_driver().unwrap_or_else(by_job);
         }
-        let is_on_gpu = |buffer: &&Storage| buffer.opencl().is_some() && buffer.pin_target().is_some();
+        let is_on_gpu =
+            |buffer: &&Storage| buffer.opencl().is_some() && buffer.pin_target().is_some();
         let gpu = Some(&*region.storage).filter(is_on_gpu);
-        let Some((gpu, class)) = gpu.zip(size_class(region.len, direction)) else { return by_job() };
+        let Some((gpu, class)) = gpu.zip(size_class(region.len, direction)) else {
+            return by_job();
+        };
         let contest = self.tunings.contest(gpu, direction, class);
         let wanted = {
             let (contest, last_end) = &mut *lock(&contest);
@@ -83,11 +86,18 @@ impl Core {
     }
 
     /// As `copy_host`, for pinned memory that the app reads and writes itself.
-    pub fn copy_pinned(&self, region: &Region, pinned: &Region, direction: Direction) -> Result<Report> {
+    pub fn copy_pinned(
+        &self,
+        region: &Region,
+        pinned: &Region,
+        direction: Direction,
+    ) -> Result<Report> {
         let host = pinned.storage.host().expect("it is host memory").block.span();
         let (host, addresses) = (host.part(pinned.offset, pinned.len), Some(pinned.in_space()));
-        let is_quick = region.len <= MAX_PINNED_INLINE && pinned.storage.is_pinned_for(&region.storage);
-        let inline = || self.copy_host_inline(operation(direction), region, host, addresses, direction);
+        let is_quick =
+            region.len <= MAX_PINNED_INLINE && pinned.storage.is_pinned_for(&region.storage);
+        let inline =
+            || self.copy_host_inline(operation(direction), region, host, addresses, direction);
         is_quick.then(inline).flatten().unwrap_or_else(|| {
             let [src, dst] = direction.source_first(region, pinned);
             self.copy_and_wait(operation(direction), Move::linear(src, dst))

@@ -38,7 +38,8 @@ fn open_buffer(storage: &Storage, direction: Direction) -> Option<&OpenClMemory>
 
 /// Another engine may have adopted the same buffer.
 fn try_lock(storage: &Storage) -> Option<BufferLock<'_>> {
-    Some(BufferLock::request([storage.lock_request(LockMode::Exclusive)])).filter(|lock| matches!(lock.is_granted(), Ok(true)))
+    Some(BufferLock::request([storage.lock_request(LockMode::Exclusive)]))
+        .filter(|lock| matches!(lock.is_granted(), Ok(true)))
 }
 
 impl Core {
@@ -62,14 +63,19 @@ impl Core {
         let _lock = try_lock(&region.storage)?;
         let mut accesses: Accesses = smallvec![region.access(direction)];
         accesses.extend(ordered.map(|bytes| {
-            Access::new(&Allocation::app_host_memory(), Footprint::Range(bytes), direction.opposite())
+            Access::new(
+                &Allocation::app_host_memory(),
+                Footprint::Range(bytes),
+                direction.opposite(),
+            )
         }));
         let role = if direction.is_write() { QueueRole::Write } else { QueueRole::Read };
         let copy = || {
             let queue = context.queue(role)?;
             Commands::new(&queue).copy_host_blocking(mem, region.offset, host, direction)
         };
-        self.scheduler.inline(Route::Direct, &accesses, None, || copy().map_err(|why| why.during(operation)))
+        self.scheduler
+            .inline(Route::Direct, &accesses, None, || copy().map_err(|why| why.during(operation)))
     }
 
     /// Runs the plan of a blocking copy after the earlier work in the app's queues of its source and its
@@ -107,7 +113,8 @@ impl Core {
         }
         let (operation, accesses) = (plan.spec.operation, &plan.spec.accesses);
         let stamp = self.scheduler.stamp_if_clear(accesses)?;
-        let targets: SmallVec<[_; 2]> = storages.iter().filter_map(|end| end.pin_target()).collect();
+        let targets: SmallVec<[_; 2]> =
+            storages.iter().filter_map(|end| end.pin_target()).collect();
         let account = Account::default();
         let slot = self.pool().take(mv.len(), &targets, &account)?;
 

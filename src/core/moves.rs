@@ -18,6 +18,7 @@ use crate::planner::batch::Piece;
 use crate::planner::footprint::Footprint;
 use crate::planner::rect::simplify;
 use crate::route::remote::cargo::Item;
+use crate::schedule::EXCHANGE;
 use crate::wire::Rank;
 use crate::wire::endpoint::Endpoint;
 
@@ -92,7 +93,7 @@ impl Operation {
     pub fn name(self) -> &'static str {
         match self {
             Self::Batch => "batch",
-            Self::Exchange(_) => "exchange",
+            Self::Exchange(_) => EXCHANGE,
             Self::Collective(name) => name,
         }
     }

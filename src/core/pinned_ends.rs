@@ -85,7 +85,12 @@ impl Core {
     }
 
     /// Exchanges share the pin of an equal range. That of a wider range would outlast its owner's promise.
-    fn pin_range(&self, bytes: Range<usize>, targets: &[PinTarget], limit: usize) -> Option<Arc<Storage>> {
+    fn pin_range(
+        &self,
+        bytes: Range<usize>,
+        targets: &[PinTarget],
+        limit: usize,
+    ) -> Option<Arc<Storage>> {
         let mut pinned = lock(&PINNED);
         pinned.retain(|(_, storage)| storage.strong_count() > 0);
         let overlaps = |range: &Range<usize>| range.start < bytes.end && bytes.start < range.end;

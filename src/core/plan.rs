@@ -282,7 +282,10 @@ impl Stage {
     pub fn for_each_copy(&self, mut visit: impl FnMut(Route, usize)) {
         let loads = self.graph.iter().flat_map(|graph| graph.commands.bindings.loads);
         loads.filter(|&(_, bytes)| bytes > 0).for_each(|(route, bytes)| visit(route, bytes));
-        self.pipelines.iter().flat_map(Pipeline::steps).for_each(|step| step.for_each_copy(&mut visit));
+        self.pipelines
+            .iter()
+            .flat_map(Pipeline::steps)
+            .for_each(|step| step.for_each_copy(&mut visit));
     }
 
     async fn run(&self, task: &Task) -> Result<()> {

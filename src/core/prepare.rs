@@ -232,7 +232,9 @@ impl Router<'_> {
         let is_pinned = |piece: &Piece| {
             let [src, dst] = piece.buffers.map(|buffer| &buffers[buffer as usize]);
             let ends = src.towards(dst);
-            ends.pinned && !(ends.src.on_host && ends.dst.on_host) && (ends.src.host || ends.dst.host)
+            ends.pinned
+                && !(ends.src.on_host && ends.dst.on_host)
+                && (ends.src.host || ends.dst.host)
         };
         let is_long = |piece: &mut Piece| {
             piece.len >= least || piece.len >= LONG_PINNED_PIECE && is_pinned(piece)

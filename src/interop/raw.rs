@@ -158,7 +158,13 @@ impl Engine {
         let awaited: Vec<_> = wait_list.iter().map(adopt).collect::<Result<_>>().map_err(|_| {
             Error::bad_handle(CL_INVALID_EVENT_WAIT_LIST, "an event of the wait list is not valid")
         })?;
-        if queues.iter().all(|queue| queue.device().info().quirks.barriers_tested)
+        // In a context of several devices, an exchange has to write through the queue that a barrier would hold.
+        let may_hold = |queue: &Queue| {
+            let context = &queue.device().context;
+            context.info().quirks.barriers_tested
+                && (context.concurrent_ranges || !self.0.scheduler.has_pending_exchange())
+        };
+        if queues.iter().all(may_hold)
             && let Some(permit) = BarrierPermit::try_new()
         {
             // SAFETY: the caller's promise.

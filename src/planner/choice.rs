@@ -96,14 +96,7 @@ pub fn linear(
         _ if route == Route::Staged && dst.host && total <= FITS_CACHE => Memcpy::OneThread,
         _ => Memcpy::Threads,
     };
-    Ok(RouteChoice {
-        route,
-        uses_pool,
-        map,
-        memcpy,
-        chunking,
-        forced: forced.is_some(),
-    })
+    Ok(RouteChoice { route, uses_pool, map, memcpy, chunking, forced: forced.is_some() })
 }
 
 /// For a rectangle or short pieces, which are packed at the source and so are never mapped.

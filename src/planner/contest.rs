@@ -50,7 +50,8 @@ pub struct Contest {
 /// The class of a length at which either way may win. `direction` is what happens to the GPU's end.
 pub fn size_class(bytes: usize, direction: Direction) -> Option<u32> {
     // A shorter download is copied out of its slots by the caller's own thread, which beats the driver.
-    let may_lose = if direction.is_write() { !is_short(bytes, direction) } else { bytes > FITS_CACHE };
+    let may_lose =
+        if direction.is_write() { !is_short(bytes, direction) } else { bytes > FITS_CACHE };
     (may_lose && bytes <= MAX_CONTESTED).then(|| bytes.next_power_of_two().ilog2())
 }
 
@@ -77,7 +78,8 @@ impl Contest {
         };
         match best(|sample| sample.with_pause) {
             Some((threads, driver)) => threads < driver,
-            None => best(|sample| Some(sample.call)).is_none_or(|(threads, driver)| threads * MARGIN < driver),
+            None => best(|sample| Some(sample.call))
+                .is_none_or(|(threads, driver)| threads * MARGIN < driver),
         }
     }
 
@@ -124,7 +126,8 @@ mod tests {
 
     #[test]
     fn only_lengths_at_which_either_way_may_win_are_contested() {
-        let classes = |direction| [0, 1, 2, 5, 32, 33].map(|size| size_class(size * MIB, direction));
+        let classes =
+            |direction| [0, 1, 2, 5, 32, 33].map(|size| size_class(size * MIB, direction));
         assert_eq!(classes(Direction::Write), [None, Some(20), Some(21), Some(23), Some(25), None]);
         assert_eq!(classes(Direction::Read), [None, None, Some(21), Some(23), Some(25), None]);
     }

@@ -100,7 +100,8 @@ impl Scheduler {
             Err(error) => Poll::Ready(Err(error)),
         };
         let Poll::Ready(outcome) = polled else {
-            let detachment = app_queues.and_then(AppQueues::detachment).filter(|_| !job.is_detached());
+            let detachment =
+                app_queues.and_then(AppQueues::detachment).filter(|_| !job.is_detached());
             let Some(outcome) = detachment else { return job.task.steps() != steps };
             self.detach(job, body, outcome.clone());
             return true;

@@ -42,12 +42,6 @@ impl Scheduler {
             self.wake(Urgency::Now);
         }
         let (elapsed, queued) = (began.elapsed(), Duration::ZERO);
-        Some(outcome.map(|()| Report {
-            route,
-            bytes,
-            link_bytes: bytes,
-            elapsed,
-            queued,
-        }))
+        Some(outcome.map(|()| Report { route, bytes, link_bytes: bytes, elapsed, queued }))
     }
 }

@@ -78,6 +78,9 @@ impl JobClass {
     }
 }
 
+/// The operation of an exchange's run, which is the only job that uses an app's queues after its call.
+pub const EXCHANGE: &str = "exchange";
+
 #[derive(Clone)]
 pub struct JobSpec {
     /// For errors: "copy", "upload" and so on.

@@ -29,7 +29,7 @@ use std::time::Duration;
 
 pub use self::claim::Claim;
 use self::drive::Stuck;
-pub use self::job::{Caller, Epilogue, Job, JobClass, JobSpec, Launch, Report};
+pub use self::job::{Caller, EXCHANGE, Epilogue, Job, JobClass, JobSpec, Launch, Report};
 pub use self::run_queue::Counters;
 use self::run_queue::RunQueue;
 use crate::base::error::{Error, Result};
@@ -127,6 +127,10 @@ impl Scheduler {
 
     fn pending(&self) -> usize {
         lock(&self.run_queue).counters.pending
+    }
+
+    pub fn has_pending_exchange(&self) -> bool {
+        lock(&self.run_queue).exchange_count > 0
     }
 
     fn is_idle(&self) -> bool {

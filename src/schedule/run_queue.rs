@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use rustc_hash::FxHashMap;
 
-use super::job::{Job, JobClass, JobSpec};
+use super::job::{EXCHANGE, Job, JobClass, JobSpec};
 use super::rota::{Rota, Round};
 use crate::base::direction::Direction;
 use crate::base::error::{Error, Result};
@@ -50,7 +50,9 @@ pub struct RunQueue {
     parked: FxHashMap<JobId, Arc<Job>>,
     /// The jobs in the order that put their commands into the app's queues.
     pub in_app_queues: FxHashMap<JobId, Arc<Job>>,
-    /// Such jobs after they have left the order, until their commands have ended.
+    /// How many exchanges are in the order.
+    pub exchange_count: usize,
+    /// The jobs of `in_app_queues` after they have left the order, until their commands have ended.
     pub tails: Vec<Arc<Job>>,
     /// Counts the times that a job has become pollable.
     admissions: u64,
@@ -90,6 +92,7 @@ impl RunQueue {
         };
         let job = Arc::new(make(spec, id));
         self.counters.pending += 1;
+        self.exchange_count += usize::from(job.spec.operation == EXCHANGE);
         if job.task.app_queues.is_some() {
             self.in_app_queues.insert(id, job.clone());
         }
@@ -216,6 +219,7 @@ impl RunQueue {
         let is_counted = job.spec.class != JobClass::Held;
         self.record(&job.spec.accesses, outcome, poisons, is_counted.then_some(job.spec.bytes));
         let before = self.admissions;
+        self.exchange_count -= usize::from(job.spec.operation == EXCHANGE);
         if job.task.app_queues.is_some() {
             self.in_app_queues.remove(&job.id);
         }

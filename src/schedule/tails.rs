@@ -78,8 +78,9 @@ impl Scheduler {
 
     /// Polls the tails that the job must not overtake, and says whether they have all ended.
     pub(super) fn drive_tails_before(&self, job: &Job) -> bool {
-        let is_ahead =
-            |tail: &Job| !job.follows_in_queues(tail) && tail.tail_conflicts_with(&job.spec.accesses);
+        let is_ahead = |tail: &Job| {
+            !job.follows_in_queues(tail) && tail.tail_conflicts_with(&job.spec.accesses)
+        };
         self.tails(is_ahead).iter().all(|tail| {
             self.drive(tail);
             tail.has_ended()

@@ -64,8 +64,7 @@ fn a_table_explains_each_of_its_methods_and_ends_with_a_verdict() {
 fn the_exchange_and_the_first_copy_are_verified() {
     for case in ["exchange", "cold"] {
         let mut bench = clferry(&format!("bench --case {case} --sizes 4k --no-calibration --json"));
-        let rows =
-            results(layered(&mut bench, "set gpus 2; drop clEnqueueWriteBuffer"), 1);
+        let rows = results(layered(&mut bench, "set gpus 2; drop clEnqueueWriteBuffer"), 1);
         assert!(!rows.is_empty() && rows.iter().all(|row| row["verified"] == false));
     }
 }
@@ -242,7 +241,15 @@ fn the_other_cases_verify_against_their_own_baselines() {
         (
             "exchange",
             "5001",
-            vec!["by-hand-best", "by-hand-packed", "by-hand-pageable", "by-hand-pinned", "by-hand-queued", "clferry", "clferry-start-wait"],
+            vec![
+                "by-hand-best",
+                "by-hand-packed",
+                "by-hand-pageable",
+                "by-hand-pinned",
+                "by-hand-queued",
+                "clferry",
+                "clferry-start-wait",
+            ],
             49,
         ),
         ("cold", "5001", vec!["by-hand-pageable", "clferry"], 2),

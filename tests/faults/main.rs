@@ -15,5 +15,7 @@ mod exchanges;
 mod exit;
 mod failures;
 mod lifetime;
+mod pageable;
 mod process;
 mod stalls;
+mod steps;

@@ -11,6 +11,7 @@ mod collectives;
 mod exchanges;
 mod header;
 mod images;
+mod joined_exchanges;
 mod queues;
 mod replicas_and_feeds;
 mod shapes;

@@ -32,10 +32,10 @@ mpi_test!(
             let [own, other] = [rank, peer].map(|rank| noise((10 * step + rank) as u64, 4 * MIB));
             x.write(&own).unwrap();
             let before = SENT[0].load(Relaxed);
-            let report = if step % 2 == 0 {
-                exchange.run()
-            } else {
-                exchange.start().and_then(|()| exchange.wait())
+            let report = match step % 3 {
+                0 => exchange.run(),
+                1 => exchange.start().and_then(|()| exchange.wait()),
+                _ => exchange.start().and_then(|()| exchange.join()).and_then(|()| exchange.wait()),
             }
             .unwrap();
             // Over the network, each chunk is a frame and its bytes.

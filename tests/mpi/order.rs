@@ -25,23 +25,27 @@ enum Work {
     Batch,
     EnqueuedCopy,
     Exchange,
+    JoinedExchange,
     Collective,
     Message,
     RankExchange,
+    JoinedRankExchange,
     RankCollective,
 }
 
 use Work::*;
 
-const ALL_WORK: [Work; 9] = [
+const ALL_WORK: [Work; 11] = [
     Copy,
     ReadOrWrite,
     Batch,
     EnqueuedCopy,
     Exchange,
+    JoinedExchange,
     Collective,
     Message,
     RankExchange,
+    JoinedRankExchange,
     RankCollective,
 ];
 
@@ -179,11 +183,11 @@ impl App {
                     ))?;
                     return Ok(Box::new(|| self.ferry.finish()));
                 }
-                Exchange | RankExchange => {
+                Exchange | JoinedExchange | RankExchange | JoinedRankExchange => {
                     let exchange = CExchange::of(&self.ferry, &[]);
                     let region = &[LEN, 1, 1];
                     let added = match work {
-                        Exchange => exchange.add(&[Piece(src, dst, LEN)]),
+                        Exchange | JoinedExchange => exchange.add(&[Piece(src, dst, LEN)]),
                         _ => {
                             clferry_exchange_add_send(exchange.0, comm, &from, region, peer, 0)
                                 | clferry_exchange_add_recv(exchange.0, comm, &to, region, peer, 0)
@@ -191,6 +195,9 @@ impl App {
                     };
                     assert_eq!(added, 0, "{}", last_error());
                     succeeded(exchange.start())?;
+                    if matches!(work, JoinedExchange | JoinedRankExchange) {
+                        succeeded(exchange.join())?;
+                    }
                     return Ok(Box::new(move || exchange.wait()));
                 }
                 Message => {

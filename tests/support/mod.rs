@@ -8,6 +8,7 @@ pub mod faults;
 
 pub mod layer;
 pub mod places;
+pub mod time_loop;
 
 use std::sync::{Arc, mpsc};
 use std::task::{Wake, Waker};

@@ -84,6 +84,7 @@ unsafe extern "C" {
         size: *mut [usize; 3],
     ) -> i32;
     pub fn clferry_exchange_start(exchange: Raw) -> i32;
+    pub fn clferry_exchange_join(exchange: Raw) -> i32;
     pub fn clferry_exchange_wait(exchange: Raw) -> i32;
     pub fn clferry_exchange_run(exchange: Raw) -> i32;
     pub fn clferry_exchange_test(exchange: Raw, ended: *mut u32) -> i32;
@@ -128,6 +129,10 @@ impl CExchange {
 
     pub fn start(&self) -> i32 {
         unsafe { clferry_exchange_start(self.0) }
+    }
+
+    pub fn join(&self) -> i32 {
+        unsafe { clferry_exchange_join(self.0) }
     }
 
     pub fn wait(&self) -> i32 {

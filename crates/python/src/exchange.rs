@@ -189,7 +189,8 @@ impl Exchange {
     }
 
     fn join(&self, py: Python<'_>) -> PyResult<()> {
-        wait::interruptibly(py, f64::INFINITY, |time| self.exchange.runs.join_timeout(time)).map(drop)
+        wait::interruptibly(py, f64::INFINITY, |time| self.exchange.runs.join_timeout(time))
+            .map(drop)
     }
 
     /// The route, the bytes, the seconds and the link's bytes, or `None` if `timeout` seconds pass first.

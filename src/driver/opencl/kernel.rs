@@ -177,7 +177,10 @@ fn create(program: &Handle, name: &CStr) -> Result<Handle> {
 fn set_arguments<'m>(kernel: &Handle, args: impl IntoIterator<Item = Arg<'m>>) -> Result<()> {
     for (index, arg) in (0..).zip(args) {
         let set = |bytes: &[u8]| {
-            cl!(kernel.device, clSetKernelArg(kernel.raw(), index, bytes.len(), bytes.as_ptr().cast()))
+            cl!(
+                kernel.device,
+                clSetKernelArg(kernel.raw(), index, bytes.len(), bytes.as_ptr().cast())
+            )
         };
         match arg {
             Arg::Mem(mem) => set(bytemuck::bytes_of(&(mem.raw() as usize))),

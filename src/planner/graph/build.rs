@@ -15,6 +15,9 @@ use crate::planner::chunks::Chunking;
 /// From this many bytes to or from one side, a step gains more by overlap than its second queues cost.
 const LONG_STEP: usize = 2 * MIB;
 
+/// A CPU device keeps the commands of one queue on one core, whose cache is worth more up to here.
+const LONG_STEP_ON_CPUS: usize = 16 * MIB;
+
 /// A discrete GPU copies this many bytes within its memory in the time that a link takes for `LONG_STEP`.
 const LONG_ON_DEVICE: usize = 32 * MIB;
 
@@ -29,11 +32,14 @@ impl Graph {
     pub fn plan(mut request: Request<'_>) -> Option<Self> {
         let (offsets, staging_len) = legs::lay_out(&mut request.staged, request.buffers);
         let busiest = request.busiest_side(&request.staged);
-        let local_limit =
-            if request.sides.iter().any(|side| side.is_cpu) { LONG_STEP } else { LONG_ON_DEVICE };
-        let is_long = busiest >= LONG_STEP || request.busiest_side(&request.local) >= local_limit;
+        let local = request.busiest_side(&request.local);
+        let are_cpus = request.sides.iter().all(|side| side.is_cpu);
+        let is_long = match are_cpus {
+            true => busiest.max(local) >= LONG_STEP_ON_CPUS,
+            false => busiest >= LONG_STEP || local >= LONG_ON_DEVICE,
+        };
         // CPU devices have no link whose two directions could overlap.
-        let chunk = match is_long && !request.sides.iter().all(|side| side.is_cpu) {
+        let chunk = match is_long && !are_cpus {
             true => Chunking::STAGED.overlapped(2 * busiest, usize::MAX).chunk,
             false => usize::MAX,
         };
@@ -43,7 +49,8 @@ impl Graph {
         let received = builder.legs(&offsets, Direction::Write);
         let (gathers, scatters) = builder.local_nodes()?;
         if request.in_app_queues {
-            builder.add_marks(&sent, &gathers, &scatters);
+            let may_overlap = busiest >= LONG_STEP || local >= LONG_COPY;
+            builder.add_marks(&sent, &gathers, &scatters, may_overlap);
         }
         builder.add_sends(sent)?;
         builder.add_local(gathers, scatters);
@@ -156,8 +163,9 @@ impl Builder<'_> {
         Some((gathers, scatters))
     }
 
-    /// Marks each queue that a node in another queue has to follow.
-    fn add_marks(&mut self, sent: &[Legs], gathers: &[Node], scatters: &[Node]) {
+    /// Marks each queue that a node in another queue has to follow. If the step `may_overlap` the app's
+    /// next kernels, every queue gets a node ahead of them, which shows when the writes can begin.
+    fn add_marks(&mut self, sent: &[Legs], gathers: &[Node], scatters: &[Node], may_overlap: bool) {
         let Request { sides, buffers, staged, .. } = self.request;
         let mut is_active = vec![false; sides.len()];
         let staging_sides = staged.as_flattened().iter().map(|place| buffers[place.buffer].side);
@@ -167,10 +175,13 @@ impl Builder<'_> {
         for (index, side) in sides.iter().enumerate() {
             let follows = |other: usize| other != index && sides[other].group == side.group;
             let has_follower = (0..sides.len()).any(|other| is_active[other] && follows(other));
-            // A pack kernel serves as the mark for its own reads.
-            let is_packing =
-                !sent[index].packed.is_empty() && gathers.iter().all(|node| node.side != index);
-            if has_follower || self.graph.is_long && !is_packing {
+            let is_gathering = gathers.iter().any(|node| node.side == index);
+            let needs_own = match self.graph.is_long {
+                // A pack kernel serves as the mark for its own reads.
+                true => sent[index].packed.is_empty() || is_gathering,
+                false => may_overlap && sent[index].copies.is_empty() && !is_gathering,
+            };
+            if has_follower || needs_own {
                 self.push(Node::new(index, Stage::Mark));
             }
         }
@@ -241,9 +252,10 @@ impl Builder<'_> {
     fn add_receives(&mut self, received: Vec<Legs>) -> Option<()> {
         for (side, Legs { packed, copies, .. }) in received.into_iter().enumerate() {
             let mut writes = Vec::new();
-            for legs in copies.chunk_by(|a, b| self.reads_for(a) == self.reads_for(b)).collect_vec() {
+            for legs in copies.chunk_by(|a, b| self.reads_for(a) == self.reads_for(b)).collect_vec()
+            {
                 let node = self.host_node(side, Stage::Receive, legs, Direction::Write);
-                writes.push(self.push(Node { after: self.reads_for(&legs[0]), ..node }));
+                writes.push(self.push(Node { fed_by: self.reads_for(&legs[0]), ..node }));
             }
             let unpack = self.on_device(side, Stage::Receive, packed)?;
             match writes[..] {
@@ -294,7 +306,9 @@ impl Builder<'_> {
         let bounds = bounds.collect_vec();
         for (index, [_, written]) in bounds.iter().enumerate() {
             let overlaps = |(space, read): (&u64, &Range<usize>)| {
-                written.get(space).is_some_and(|bytes| bytes.start < read.end && read.start < bytes.end)
+                written
+                    .get(space)
+                    .is_some_and(|bytes| bytes.start < read.end && read.start < bytes.end)
             };
             let readers = bounds[..index].iter().positions(|[read, _]| read.iter().any(overlaps));
             let after = readers.chain(nodes[index].after.iter().copied());

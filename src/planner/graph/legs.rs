@@ -92,7 +92,8 @@ impl Legs {
         });
         let long = if request.sides[side].is_cpu { LONG_PIECE_ON_CPU } else { LONG_PIECE };
         let gains = |leg: &Leg| {
-            leg.place.rect.bytes() < long && request.abilities.by_kernel(leg.place.buffer, direction)
+            leg.place.rect.bytes() < long
+                && request.abilities.by_kernel(leg.place.buffer, direction)
         };
         let packs_short_legs = legs.iter().any(|leg| !by_command(leg.place))
             || legs.iter().filter(|leg| gains(leg)).count() > FEW_COMMANDS;

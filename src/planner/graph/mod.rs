@@ -94,7 +94,9 @@ pub struct Node {
     pub side: usize,
     pub stage: Stage,
     pub commands: Vec<Command>,
-    /// The nodes that must have ended before this node is enqueued, unless they are in its own queue.
+    /// The nodes that fill its staging memory, which must have ended before this node is enqueued.
+    pub fed_by: Vec<usize>,
+    /// Other nodes that must have ended before this node is enqueued, unless they are in its own queue.
     pub after: Vec<usize>,
     /// The nodes of its context that the device waits for, before it runs this node.
     pub behind: Vec<usize>,
@@ -114,8 +116,8 @@ pub struct Graph {
 
 impl Node {
     fn new(side: usize, stage: Stage) -> Self {
-        let (commands, after, behind, places) = Default::default();
-        Self { side, stage, commands, after, behind, places }
+        let (commands, fed_by, after, behind, places) = Default::default();
+        Self { side, stage, commands, fed_by, after, behind, places }
     }
 
     /// The bytes that it delivers.

@@ -55,7 +55,8 @@ pub(super) fn can_move(request: &Request<'_>, ends: &[Place; 2]) -> bool {
         let buffer = ends[direction.index()].buffer;
         buffer >= request.buffers.len() || request.abilities.by_kernel(buffer, direction)
     };
-    Direction::BOTH.into_iter().all(is_open) && !are_aliases(request, ends[0].buffer, ends[1].buffer)
+    Direction::BOTH.into_iter().all(is_open)
+        && !are_aliases(request, ends[0].buffer, ends[1].buffer)
 }
 
 /// It is `None` if a kernel cannot make some move, or if there would be too many tiles.

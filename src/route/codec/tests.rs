@@ -38,7 +38,10 @@ impl Device {
             trace: None,
             cuda: cuda::Contexts::new(false),
         };
-        Self(Task::new(resources.into(), None), Context::create(&devices().unwrap()[0]).unwrap().into())
+        Self(
+            Task::new(resources.into(), None),
+            Context::create(&devices().unwrap()[0]).unwrap().into(),
+        )
     }
 
     /// A buffer that has `margin` bytes of filler on each side of `bytes`.

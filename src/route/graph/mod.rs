@@ -70,10 +70,10 @@ impl CommandGraph {
         staging: Option<Arc<Staging>>,
     ) -> Result<Option<Self>> {
         let contexts = || bindings.sides.iter().map(|(storage, _)| context_of(storage));
-        let allocate = |&(side, len): &(usize, usize)| {
-            Mem::create(context_of(&bindings.sides[side].0), len)
-        };
-        let opens = |side| graph.nodes.iter().any(|node| node.side == side && is_opening(node.stage));
+        let allocate =
+            |&(side, len): &(usize, usize)| Mem::create(context_of(&bindings.sides[side].0), len);
+        let opens =
+            |side| graph.nodes.iter().any(|node| node.side == side && is_opening(node.stage));
         // Writes that have to go into the app's queue follow its earlier work there.
         let is_covered = |(side, context): (usize, &Context)| {
             opens(side) || !context.concurrent_ranges && graph.staging_len > 0

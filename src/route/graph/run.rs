@@ -120,7 +120,8 @@ impl<'a> Run<'a> {
         let mut standing = self.app.map(AppQueues::standing);
         for index in 0..self.states.len() {
             if matches!(self.states[index], State::Waiting(_))
-                && let Some((queue, follows_app)) = self.queue_for(index, standing.as_deref_mut())?
+                && let Some((queue, follows_app)) =
+                    self.queue_for(index, standing.as_deref_mut())?
                 && self.may_enqueue(index, queue)?
             {
                 self.enqueue(index, queue, follows_app)?;
@@ -195,7 +196,8 @@ impl<'a> Run<'a> {
         for index in nodes {
             match &mut self.states[index] {
                 State::Ended => {}
-                State::Enqueued(node) if queue.is_some_and(|q| q.id == node.commands.queue().id) => {}
+                State::Enqueued(node)
+                    if queue.is_some_and(|q| q.id == node.commands.queue().id) => {}
                 State::Enqueued(node) => (node.is_awaited, have_ended) = (true, false),
                 State::Waiting(_) => have_ended = false,
             }
@@ -208,11 +210,14 @@ impl<'a> Run<'a> {
         let (graph, node) = (self.graph, self.node(index));
         let is_waiting = |&other: &usize| matches!(self.states[other], State::Waiting(_));
         if node.behind.iter().any(is_waiting)
+            || !self.have_ended(node.fed_by.iter().copied(), None)
             || !self.have_ended(node.after.iter().copied(), Some(queue))
         {
             return Ok(false);
         }
-        if self.staging.is_none() && node.commands.iter().any(|one| matches!(one, Command::Host(..))) {
+        if self.staging.is_none()
+            && node.commands.iter().any(|one| matches!(one, Command::Host(..)))
+        {
             self.staging = graph.staging.as_ref().and_then(|staging| staging.take());
             if self.staging.is_none() {
                 return Ok(false);
@@ -235,7 +240,8 @@ impl<'a> Run<'a> {
         let node = self.node(index);
         let _writing = (node.stage == Stage::Receive).then(|| self.task.writing()).transpose()?;
         if !node.behind.is_empty() {
-            queue.follow(node.behind.iter().filter_map(|&other| self.event_beside(other, queue)))?;
+            queue
+                .follow(node.behind.iter().filter_map(|&other| self.event_beside(other, queue)))?;
         }
         let (mut commands, began) = (Commands::new(queue), self.task.now());
         let staging = self.staging.as_ref().map(|set| set.span);
@@ -279,7 +285,8 @@ impl<'a> Run<'a> {
             if !(node.is_awaited || is_ending) || busy_queues.contains(&queue.id) {
                 continue;
             }
-            let blocks = may_block && node.follows_app && (is_ending || self.graph.blocks_for_reads);
+            let blocks =
+                may_block && node.follows_app && (is_ending || self.graph.blocks_for_reads);
             let polled = if is_tail && node.commands.are_known_to_have_succeeded() {
                 Some(Ok(()))
             } else if blocks {
@@ -307,7 +314,9 @@ impl<'a> Run<'a> {
 
     /// Leaves the rest of the run to the app's queues, if the caller need not wait for it.
     fn try_detach(&mut self) -> bool {
-        let Some(app) = self.app.filter(|app| self.waiting_count == 0 && app.detachment().is_none()) else {
+        let Some(app) =
+            self.app.filter(|app| self.waiting_count == 0 && app.detachment().is_none())
+        else {
             return false;
         };
         let standing = app.standing();
@@ -333,7 +342,8 @@ impl<'a> Run<'a> {
         for (home, (_, group)) in app.homes.queues.iter().zip(sides) {
             let mut last_writes = SmallVec::<[(u64, &Event); 4]>::new();
             for &index in self.in_flight.iter().rev() {
-                let (node, State::Enqueued(enqueued)) = (self.node(index), &self.states[index]) else {
+                let (node, State::Enqueued(enqueued)) = (self.node(index), &self.states[index])
+                else {
                     continue;
                 };
                 let queue = enqueued.commands.queue().id;

@@ -75,7 +75,8 @@ impl<'a> Faces<'a> {
         len: usize,
         spacing: Spacing,
     ) -> Result<Self> {
-        let (bytes, skew) = (len.saturating_mul(count), if spacing == Spacing::Even { 0 } else { SKEW });
+        let (bytes, skew) =
+            (len.saturating_mul(count), if spacing == Spacing::Even { 0 } else { SKEW });
         let (word, word_type) = if len.is_multiple_of(16) { (16, "uint4") } else { (1, "uchar") };
         // The memory is pinned by a GPU if there is one, which is the best that the baseline can do.
         let [a, b] = [0, 1].map(|side| {
@@ -84,7 +85,9 @@ impl<'a> Faces<'a> {
             let pinned = || pinner.queue.alloc_pinned(bytes).map(RefCell::new);
             anyhow::Ok(Side {
                 device,
-                mem: device.queue.alloc(bytes.saturating_mul(2).saturating_add(8 * skew * count))?,
+                mem: device
+                    .queue
+                    .alloc(bytes.saturating_mul(2).saturating_add(8 * skew * count))?,
                 cells: device.queue.alloc(WORK_ITEMS * size_of::<u32>())?,
                 packed: [device.queue.alloc(bytes)?, device.queue.alloc(bytes)?],
                 work: Kernel::build(&device.device, WORK, c"work")?,

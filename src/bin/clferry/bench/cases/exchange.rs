@@ -38,16 +38,20 @@ pub fn run(bench: &mut Bench<'_>, len: usize) -> Result<()> {
     let second_queue = AppDevice::new(Queue::on(&from.device)?, from.device.clone());
     let loops = [Loop::TwoContexts, Loop::OneContext].into_iter();
     let rows = loops.flat_map(|kind| counts.iter().map(move |&count| (kind, count)));
-    for (kind, count) in rows.chain((len <= MAX_LEN_OF_MANY).then_some((Loop::Uneven, MANY_FACES))) {
+    for (kind, count) in rows.chain((len <= MAX_LEN_OF_MANY).then_some((Loop::Uneven, MANY_FACES)))
+    {
         let (engine, to) = match kind {
             Loop::TwoContexts => (bench.engine, bench.to),
             Loop::OneContext | Loop::Uneven => (&staging_engine, &second_queue),
         };
         let spacing = if kind == Loop::Uneven { Spacing::Uneven } else { Spacing::Even };
         let faces = Faces::new([from, to], count, len, spacing)?;
-        let timings = time_steps(&faces, engine, (SAMPLE_BYTES / (count * len)).clamp(MIN_STEPS, MAX_STEPS))?;
+        let timings =
+            time_steps(&faces, engine, (SAMPLE_BYTES / (count * len)).clamp(MIN_STEPS, MAX_STEPS))?;
         let work = Work::between("exchange", from, to, 2 * count * len, BASELINE);
-        bench.results.add(&Work { shape: Some(Shape::Faces { count, len, kind }), ..work }, &timings);
+        bench
+            .results
+            .add(&Work { shape: Some(Shape::Faces { count, len, kind }), ..work }, &timings);
     }
     Ok(())
 }

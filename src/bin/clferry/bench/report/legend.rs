@@ -9,7 +9,11 @@ const METHODS: &[(&str, &str, &str)] = &[
     ("clferry", "copy", "engine.copy, between buffers that clferry allocated"),
     ("clferry", "host", "Buffer::write or Buffer::read"),
     ("clferry", "batch", "a batch that is already prepared"),
-    ("clferry", "exchange", "a step with Exchange::start and join, on an app's own queues and buffers"),
+    (
+        "clferry",
+        "exchange",
+        "a step with Exchange::start and join, on an app's own queues and buffers",
+    ),
     ("clferry", "cold", "clferry_create and the first clferry_copy of a process"),
     ("clferry", "", "the whole job by clferry"),
     ("clferry-app", "", "the C call clferry_copy, on an app's own queues and buffers"),
@@ -25,7 +29,11 @@ const METHODS: &[(&str, &str, &str)] = &[
     ("by-hand-pageable", "", "blocking reads into ordinary memory, then blocking writes"),
     ("by-hand-pinned", "", "all reads into pinned memory, a finish, all writes, a finish"),
     ("by-hand-queued", "", "the same with the writes left queued"),
-    ("by-hand-packed", "", "the same with one read and one write, between kernels that pack and unpack"),
+    (
+        "by-hand-packed",
+        "",
+        "the same with one read and one write, between kernels that pack and unpack",
+    ),
     ("by-hand-best", "", "the quickest of the ways by hand"),
     (
         "ceiling",
