@@ -250,7 +250,10 @@ impl Builder<'_> {
     }
 
     fn add_receives(&mut self, received: Vec<Legs>) -> Option<()> {
-        for (side, Legs { packed, copies, .. }) in received.into_iter().enumerate() {
+        // The sides write in the order in which their bytes are read.
+        let first_byte = |(_, legs): &(usize, Legs)| legs.copies.first().map(|leg| leg.staged_at);
+        let sides = received.into_iter().enumerate().sorted_by_key(first_byte);
+        for (side, Legs { packed, copies, .. }) in sides {
             let mut writes = Vec::new();
             for legs in copies.chunk_by(|a, b| self.reads_for(a) == self.reads_for(b)).collect_vec()
             {

@@ -25,7 +25,7 @@ use crate::planner::route::Route;
 
 /// Up to this many staged bytes, a GPU's driver sees a read end sooner than polling does. A longer step
 /// also has other reads that may end first.
-const MAX_BLOCKING: usize = 256 * KIB;
+const MAX_BLOCKING: usize = 512 * KIB;
 
 /// What the planner's numbers stand for.
 pub struct Bindings {

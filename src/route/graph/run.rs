@@ -22,6 +22,7 @@ use crate::route::task::{CountGuard, Task};
 /// The engine's queues that a run has taken for one side, for reading and for writing.
 type OwnQueues = [OnceLock<Arc<Queue>>; 2];
 
+#[expect(clippy::large_enum_variant, reason = "a box would be allocated for each node of each step")]
 enum State<'a> {
     /// It may have asked for its locks, for the queue with this ID.
     Waiting(Option<(BufferLock<'a>, u64)>),
