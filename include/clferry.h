@@ -56,7 +56,8 @@ cl_int clferry_create(clferry_engine **engine);
 #define CLFERRY_PINNED_BUDGET 1
 /* How long a device may leave a command unanswered: 60000 unless set; 0 is for ever. It does not
  * apply to allocating, or while a driver has the caller's host memory, as in short or pinned reads
- * and writes: a command cannot be recalled. */
+ * and writes: a command cannot be recalled. Nor does it apply to an exchange's commands in the app's
+ * queues or, unless it is set below 60000, to a clferry_copy of up to 512 KiB. */
 #define CLFERRY_TIMEOUT_MS 2
 /* Forces one of the routes below. A copy that it cannot serve gives CL_INVALID_OPERATION. */
 #define CLFERRY_ROUTE 3
@@ -120,7 +121,8 @@ cl_int clferry_copy(clferry_engine *engine,
     cl_command_queue src_queue, cl_mem src, size_t src_offset,
     cl_command_queue dst_queue, cl_mem dst, size_t dst_offset, size_t size);
 
-/* Returns at once if both devices are NVIDIA's or PoCL's CPU; on other drivers it blocks. With 16
+/* Returns at once if both devices are NVIDIA's or PoCL's CPU; on other drivers it blocks. So it does in
+ * a context of several devices while an exchange on one of its queues is started and has not ended. With 16
  * copies pending in an NVIDIA queue it waits for one to end, unless none has for a second.
  *
  * Copies in the same queues run one after another, so use an exchange for several at a step. A later
@@ -322,8 +324,8 @@ cl_int clferry_grid_block(const clferry_grid *grid, size_t block, size_t origin[
 cl_int clferry_exchange_add_halos(clferry_exchange *exchange,
     const clferry_grid *grid, size_t cell_size, const clferry_place blocks[]);
 
-/* Returns at once on every driver. Each move begins after the earlier work in the exchange's queues of
- * its own contexts, and goes on in the background. Destinations that overlap give CL_MEM_COPY_OVERLAP,
+/* Returns at once on every driver. Each end is read or written after the earlier work in the exchange's
+ * queues of that end's context, in the background. Destinations that overlap give CL_MEM_COPY_OVERLAP,
  * and nothing is written. A later clferry call on the same bytes waits for the run.
  *
  * Until the join or the wait returns, commands in those queues may use the other bytes of the same
@@ -353,7 +355,8 @@ cl_int clferry_exchange_wait_for(clferry_exchange *exchange, cl_uint millisecond
 /* What the wait gives for a run that a cancel has stopped. */
 #define CLFERRY_CANCELLED (-9000)
 
-/* Asks the run to stop, and returns at once. It must still be waited for, and may yet succeed. */
+/* Asks the run to stop, and returns at once. It must still be waited for, and may yet succeed. A join or
+ * a run in another thread goes on until the earlier work in the queues has ended. */
 cl_int clferry_exchange_cancel(clferry_exchange *exchange);
 
 /* Describes the latest run, after its wait: the route that carried the most bytes between devices,

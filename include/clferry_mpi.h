@@ -7,7 +7,7 @@
  * gets CL_INVALID_OPERATION. Plain MPI_Init is enough. Started messages go on by themselves within a node.
  * Between nodes they do so under MPI_THREAD_MULTIPLE, and otherwise only within calls on one of those three.
  *
- * Until a message or an exchange with other ranks has been waited for, a clferry call that conflicts with
+ * Until a message or an exchange with other ranks has been joined or waited for, a clferry call that conflicts with
  * its bytes gives CL_INVALID_OPERATION. A place of size 0 needs no memory.
  *
  * Results and places are as in clferry.h. A failure on another rank gives CL_OUT_OF_RESOURCES, and sizes

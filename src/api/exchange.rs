@@ -139,7 +139,7 @@ impl Exchange {
     /// Starts the moves, and returns without waiting for any device.
     ///
     /// The run takes its place in the engine's order now. Each move begins after the engine's earlier work on
-    /// its bytes, and after the earlier work in the app's queues of its contexts. Until [`join`](Self::join)
+    /// its bytes, and each end is read or written after the earlier work in the app's queues of its context. Until [`join`](Self::join)
     /// or [`wait`](Self::wait) returns, the app's kernels may use any bytes but the destinations, and write
     /// any but those and the sources.
     ///

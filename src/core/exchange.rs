@@ -35,6 +35,8 @@ struct State {
     run: Run,
     /// The joined run before the latest, until the caller has been told how its queued writes ended.
     previous: Option<Transfer>,
+    /// Cancelled runs whose reads of the app's own memory may still be queued.
+    cancelled: Vec<Transfer>,
     moves: Arc<Moves>,
 }
 
@@ -108,6 +110,10 @@ impl State {
         // Commands that the run has left behind may yet use the plan's own memory.
         let is_abandoned = matches!(outcome, Err(Error::Cancelled | Error::TimedOut { .. }));
         self.plan.take_if(|plan| is_abandoned && plan.keeps_memory());
+        if let Some(transfer) = self.run.transfer().filter(|run| run.job.has_borrowing_tail()) {
+            self.cancelled.retain(|run| run.job.has_borrowing_tail());
+            self.cancelled.push(transfer.clone());
+        }
         self.run = Run::Ended(outcome);
     }
 
@@ -162,6 +168,7 @@ impl Exchange {
             pinned_moves: None,
             run: Run::Ended(Ok(NOTHING_MOVED)),
             previous: None,
+            cancelled: Vec::new(),
         };
         Self { state: Mutex::new(state), core: core.clone() }
     }
@@ -204,7 +211,10 @@ impl Exchange {
         };
         state.note_start(started)?;
         drop(state);
-        self.settle_without_limit(Commitment::Waits)?;
+        // Writes in the app's queues could not time out.
+        if !self.core.has_short_timeout {
+            self.settle_without_limit(Commitment::Waits)?;
+        }
         self.wait()
     }
 
@@ -334,13 +344,17 @@ impl Drop for Exchange {
             state.moves.channels().any(|channel| channel.endpoint.mailbox.check_running().is_err());
         let could_hang =
             has_neighbours && thread::panicking() || is_cut_off || state.check_thread().is_err();
-        let (run, previous) = (state.run.clone(), state.previous.clone());
+        let runs = state.cancelled.iter().chain(&state.previous).chain(state.run.transfer());
+        let runs: Vec<_> = runs.cloned().collect();
         drop(state);
         if could_hang {
             self.cancel();
         }
-        for transfer in previous.iter().chain(run.transfer()) {
+        for transfer in runs {
             let _ = transfer.wait();
+            if transfer.job.has_borrowing_tail() {
+                self.core.scheduler.wait_for_tail(&transfer.job);
+            }
         }
         lock(&self.state).end_channels(&Error::Invalid("it has been destroyed".into()));
     }

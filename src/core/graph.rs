@@ -189,6 +189,7 @@ impl Ends {
             group: self.side_storages.iter().position(is_tied_to).unwrap_or(index),
             location: storage.location(),
             is_cpu: is_on_cpu(storage),
+            has_own_queues: buffer_of(storage).required_queue().is_none(),
         });
         self.side_storages.push(storage.clone());
         index
@@ -198,7 +199,13 @@ impl Ends {
         let queues = self.side_storages.iter().filter_map(|side| side.app_queue()).cloned();
         let queues = queues.collect_vec();
         let spaces = self.buffers.iter().map(|buffer| (buffer.space, queues[buffer.side].id));
-        Homes { spaces: spaces.sorted().dedup().collect(), queues }
+        let mut buffers = self.storages.iter().map(|storage| buffer_of(storage));
+        Homes {
+            spaces: spaces.sorted().dedup().collect(),
+            queues,
+            borrows_memory: buffers.clone().any(|buffer| buffer.mem.is_in_host_memory()),
+            holds_locks: buffers.any(|buffer| !buffer.context.concurrent_ranges),
+        }
     }
 }
 

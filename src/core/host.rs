@@ -65,7 +65,7 @@ impl Core {
         }
         let is_on_gpu =
             |buffer: &&Storage| buffer.opencl().is_some() && buffer.pin_target().is_some();
-        let gpu = Some(&*region.storage).filter(is_on_gpu);
+        let gpu = Some(&*region.storage).filter(is_on_gpu).filter(|_| !self.has_short_timeout);
         let Some((gpu, class)) = gpu.zip(size_class(region.len, direction)) else {
             return by_job();
         };

@@ -108,8 +108,11 @@ impl Core {
         let mv @ Move { storages, rects } = plan.only_staged_move().filter(is_short)?;
         let src = open_buffer(&storages[0], Direction::Read)?;
         let dst = open_buffer(&storages[1], Direction::Write)?;
-        if src.context.raw() == dst.context.raw() || !src.context.concurrent_ranges {
+        if self.has_short_timeout || !src.context.concurrent_ranges {
             return None;
+        }
+        if let Err(error) = dst_queue.drain() {
+            return Some(Err(error));
         }
         let (operation, accesses) = (plan.spec.operation, &plan.spec.accesses);
         let stamp = self.scheduler.stamp_if_clear(accesses)?;
@@ -120,9 +123,8 @@ impl Core {
 
         let mut read = Commands::new(src_queue);
         let enqueued = read.copy_host(&src.mem, rects[0].offset, slot.span(), Direction::Read);
-        let drained = dst_queue.drain();
         let was_read = enqueued.and(read.wait_unflushed());
-        if let Err(error) = drained.and_then(|()| check()) {
+        if let Err(error) = check() {
             return Some(Err(error));
         }
         let _lock = try_lock(&storages[1])?;

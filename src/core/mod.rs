@@ -47,6 +47,8 @@ use crate::route::threads::Threads;
 use crate::schedule::Scheduler;
 use crate::trace::Trace;
 
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
+
 #[derive(Debug, Clone)]
 pub struct Settings {
     pub pinned_budget: usize,
@@ -66,7 +68,7 @@ impl Settings {
         let cores = thread::available_parallelism().map_or(1, usize::from);
         Self {
             pinned_budget: 128 * MIB,
-            timeout: Some(Duration::from_secs(60)),
+            timeout: Some(DEFAULT_TIMEOUT),
             forced: None,
             copy_threads: cores.min(MAX_USEFUL_THREADS),
             trace: None,
@@ -82,6 +84,8 @@ pub struct Core {
     /// The route that every copy between devices must take, if there is one.
     pub forced: Option<Route>,
     pub compression: Compression,
+    /// Whether the app has shortened the timeout, and so wants it even where that costs some speed.
+    pub has_short_timeout: bool,
     pub peers: Arc<Peers>,
     pub tunings: Tunings,
     /// Every context that is open or adopted now.
@@ -107,6 +111,7 @@ impl Core {
             id,
             forced: settings.forced,
             compression: settings.compression,
+            has_short_timeout: settings.timeout.is_some_and(|timeout| timeout < DEFAULT_TIMEOUT),
             peers: Arc::new(Peers::new(settings, scheduler.resources.clone())),
             scheduler,
             tunings: Tunings::default(),

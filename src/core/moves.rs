@@ -18,7 +18,6 @@ use crate::planner::batch::Piece;
 use crate::planner::footprint::Footprint;
 use crate::planner::rect::simplify;
 use crate::route::remote::cargo::Item;
-use crate::schedule::EXCHANGE;
 use crate::wire::Rank;
 use crate::wire::endpoint::Endpoint;
 
@@ -93,7 +92,7 @@ impl Operation {
     pub fn name(self) -> &'static str {
         match self {
             Self::Batch => "batch",
-            Self::Exchange(_) => EXCHANGE,
+            Self::Exchange(_) => "exchange",
             Self::Collective(name) => name,
         }
     }

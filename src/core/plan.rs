@@ -42,6 +42,8 @@ pub struct Plan {
     pub(super) with_streams: Vec<Arc<Storage>>,
     /// The app's queues in which its buffers were adopted.
     pub(super) app_queues: Vec<Arc<Queue>>,
+    /// The IDs of those that its commands have to use.
+    pub(super) required_queues: SmallVec<[u64; 2]>,
     pub probes: Probes,
 }
 
@@ -206,6 +208,8 @@ impl Plan {
                 graph: None,
                 pipelines: smallvec![Pipeline::new([Step::of(mv, choice, compressor)])],
             },
+            // A plan of one move that names a queue has ended when its call returns.
+            required_queues: SmallVec::new(),
             probes,
         }
     }

@@ -116,6 +116,12 @@ impl Core {
                 .dedup_by(Arc::ptr_eq)
                 .collect(),
             app_queues: moves.app_queues.clone(),
+            required_queues: moves
+                .storages()
+                .filter_map(|storage| Some(storage.opencl()?.required_queue()?.id))
+                .sorted()
+                .dedup()
+                .collect(),
             probes: router.probes,
         })
     }

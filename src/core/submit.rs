@@ -41,6 +41,7 @@ impl Core {
     /// Puts the plan in the order, as one job.
     pub fn submit(&self, plan: impl OwnsPlan, launch: Launch) -> Result<Transfer> {
         let spec = plan.borrow().spec.clone();
+        let launch = Launch { required_queues: plan.borrow().required_queues.clone(), ..launch };
         if !plan.borrow().neighbours.is_empty() {
             return self.submit_step(plan, launch);
         }

@@ -160,9 +160,8 @@ impl Engine {
         })?;
         // In a context of several devices, an exchange has to write through the queue that a barrier would hold.
         let may_hold = |queue: &Queue| {
-            let context = &queue.device().context;
-            context.info().quirks.barriers_tested
-                && (context.concurrent_ranges || !self.0.scheduler.has_pending_exchange())
+            queue.device().info().quirks.barriers_tested
+                && !self.0.scheduler.requires_queue(queue.queue.id)
         };
         if queues.iter().all(may_hold)
             && let Some(permit) = BarrierPermit::try_new()

@@ -14,6 +14,8 @@ use crate::base::sync::{lock, unique_id};
 pub enum LockMode {
     /// Shared with other readers.
     Read,
+    /// Shared with other readers, and with writers in the in-order queue that has this ID.
+    ReadIn(u64),
     /// Shared with other writers in the in-order queue that has this ID.
     Write(u64),
     Exclusive,
@@ -81,7 +83,19 @@ impl<'a> BufferLock<'a> {
 
 fn is_blocked(queue: &VecDeque<(u64, LockMode)>, id: u64, mode: LockMode) -> bool {
     let mut ahead = queue.iter().take_while(|other| other.0 != id);
-    ahead.any(|&(_, other)| other != mode || mode == LockMode::Exclusive)
+    ahead.any(|&(_, other)| !mode.is_shared_with(other))
+}
+
+impl LockMode {
+    fn is_shared_with(self, other: Self) -> bool {
+        match (self, other) {
+            (Self::Read | Self::ReadIn(_), Self::Read | Self::ReadIn(_)) => true,
+            (Self::ReadIn(own) | Self::Write(own), Self::ReadIn(other) | Self::Write(other)) => {
+                own == other
+            }
+            _ => false,
+        }
+    }
 }
 
 impl Drop for BufferLock<'_> {
@@ -103,6 +117,9 @@ mod tests {
             (LockMode::Write(1), LockMode::Write(1), true),
             (LockMode::Write(1), LockMode::Write(2), false),
             (LockMode::Read, LockMode::Write(1), false),
+            (LockMode::ReadIn(1), LockMode::Read, true),
+            (LockMode::Write(1), LockMode::ReadIn(1), true),
+            (LockMode::ReadIn(1), LockMode::Write(2), false),
             (LockMode::Exclusive, LockMode::Exclusive, false),
         ];
         for (first, second, together) in table {

@@ -20,6 +20,10 @@ pub struct Homes {
     pub queues: Vec<Arc<Queue>>,
     /// Each space that the plan uses, with the ID of each queue that it is named with. It is sorted.
     pub spaces: Vec<(u64, u64)>,
+    /// Whether a buffer lies in memory that the app frees itself, which no command keeps alive.
+    pub borrows_memory: bool,
+    /// Whether the plan's commands hold locks on their buffers while they wait in the queues.
+    pub holds_locks: bool,
 }
 
 impl Homes {

@@ -22,8 +22,9 @@ use crate::route::task::Task;
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Patience {
     Polls,
-    /// It has nothing else to do. Only a job in the app's queues makes use of that.
-    Blocks,
+    /// It has nothing else to do until the job has detached. Only a job in the app's queues makes use of that.
+    BlocksUntilDetached,
+    BlocksUntilEnded,
 }
 
 /// Work that timed out. It is still polled, so that what it holds comes back if the device does.
@@ -93,7 +94,13 @@ impl Scheduler {
             return false;
         }
         let (steps, app_queues) = (job.task.steps(), job.task.app_queues.as_ref());
-        app_queues.inspect(|app| app.allow_blocking(patience == Patience::Blocks));
+        // Another thread may have got the job that far since the caller last looked.
+        let may_block = match patience {
+            Patience::Polls => false,
+            Patience::BlocksUntilDetached => !job.is_detached(),
+            Patience::BlocksUntilEnded => !job.has_ended(),
+        };
+        app_queues.inspect(|app| app.allow_blocking(may_block));
         let polled = match self.try_begin(job, &mut body) {
             Ok(true) => self.poll_work(job, &mut body, steps),
             Ok(false) => Poll::Pending,

@@ -78,9 +78,6 @@ impl JobClass {
     }
 }
 
-/// The operation of an exchange's run, which is the only job that uses an app's queues after its call.
-pub const EXCHANGE: &str = "exchange";
-
 #[derive(Clone)]
 pub struct JobSpec {
     /// For errors: "copy", "upload" and so on.
@@ -116,6 +113,8 @@ pub struct Launch {
     pub claim: Option<Arc<Claim>>,
     /// The job holds up the app's queues, so the process's exit cancels it.
     pub holds_app_queues: bool,
+    /// The IDs of the app's queues in which the job has to make its writes, as some drivers demand.
+    pub required_queues: SmallVec<[u64; 2]>,
     /// A job of the class `InAppQueues` has these in place of marks.
     pub app_queues: Option<AppQueues>,
 }
@@ -153,10 +152,12 @@ pub struct Job {
     /// Its driver takes one thread at a time, so only the app's threads poll it.
     pub(super) is_deferred: bool,
     pub(super) holds_app_queues: bool,
+    pub(super) required_queues: SmallVec<[u64; 2]>,
     /// Set for a job of the class `Remote`, with the waker that ends its parking.
     pub(super) parking: Option<(Arc<Parking>, Waker)>,
     /// When it left the order, if only its tail is left.
     pub(super) detached_at: OnceLock<Instant>,
+    pub(super) has_tail_ended: AtomicBool,
     /// Set under the lock of `sleepers`, so that nobody goes to sleep just after it.
     outcome: OnceLock<Result<Report>>,
     sleepers: Mutex<Sleepers>,
@@ -192,7 +193,7 @@ impl Job {
         work: Option<Work>,
         launch: Launch,
     ) -> Self {
-        let Launch { marks, epilogue, claim, holds_app_queues, .. } = launch;
+        let Launch { marks, epilogue, claim, holds_app_queues, required_queues, .. } = launch;
         let parking =
             (spec.class == JobClass::Remote).then(|| Parking::new(id, Arc::downgrade(scheduler)));
         Self {
@@ -203,6 +204,7 @@ impl Job {
             awaits_app: AtomicBool::new(!marks.is_empty()),
             is_deferred: marks.iter().any(Mark::is_deferred),
             holds_app_queues,
+            required_queues,
             parking: parking.map(|parking| (parking.clone(), Waker::from(parking))),
             body: Mutex::new(Body {
                 work,
@@ -216,6 +218,7 @@ impl Job {
             waiters: AtomicUsize::new(0),
             admitted: AtomicBool::new(false),
             detached_at: OnceLock::new(),
+            has_tail_ended: AtomicBool::new(false),
             outcome: OnceLock::new(),
             sleepers: Mutex::default(),
             changed: Condvar::new(),

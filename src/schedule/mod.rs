@@ -29,7 +29,7 @@ use std::time::Duration;
 
 pub use self::claim::Claim;
 use self::drive::Stuck;
-pub use self::job::{Caller, EXCHANGE, Epilogue, Job, JobClass, JobSpec, Launch, Report};
+pub use self::job::{Caller, Epilogue, Job, JobClass, JobSpec, Launch, Report};
 pub use self::run_queue::Counters;
 use self::run_queue::RunQueue;
 use crate::base::error::{Error, Result};
@@ -129,8 +129,9 @@ impl Scheduler {
         lock(&self.run_queue).counters.pending
     }
 
-    pub fn has_pending_exchange(&self) -> bool {
-        lock(&self.run_queue).exchange_count > 0
+    /// Whether a pending job has yet to put commands into this queue of the app's, which must stay open.
+    pub fn requires_queue(&self, queue: u64) -> bool {
+        lock(&self.run_queue).required_queues.contains(&queue)
     }
 
     fn is_idle(&self) -> bool {
@@ -155,6 +156,13 @@ impl Scheduler {
             Some(_) => lock(&self.run_queue),
             None => self.admissible(&spec.accesses)?,
         };
+        // Behind a barrier, its commands would keep their locks from the job that opens the barrier.
+        let locking = task.app_queues.as_ref().filter(|app| app.homes.holds_locks);
+        if let Some(app) = locking.filter(|_| run_queue.holder_count > 0) {
+            drop(run_queue);
+            app.close();
+            run_queue = self.admissible(&spec.accesses)?;
+        }
         let job =
             run_queue.add(spec, |spec, id| Job::new(self, id, spec, task, Some(work), launch));
         drop(run_queue);

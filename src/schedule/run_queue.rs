@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use rustc_hash::FxHashMap;
 
-use super::job::{EXCHANGE, Job, JobClass, JobSpec};
+use super::job::{Job, JobClass, JobSpec};
 use super::rota::{Rota, Round};
 use crate::base::direction::Direction;
 use crate::base::error::{Error, Result};
@@ -50,8 +50,10 @@ pub struct RunQueue {
     parked: FxHashMap<JobId, Arc<Job>>,
     /// The jobs in the order that put their commands into the app's queues.
     pub in_app_queues: FxHashMap<JobId, Arc<Job>>,
-    /// How many exchanges are in the order.
-    pub exchange_count: usize,
+    /// How many jobs in the order hold the app's queues by barriers.
+    pub holder_count: usize,
+    /// The IDs of the app's queues that jobs in the order have to use, once for each such job.
+    pub required_queues: Vec<u64>,
     /// The jobs of `in_app_queues` after they have left the order, until their commands have ended.
     pub tails: Vec<Arc<Job>>,
     /// Counts the times that a job has become pollable.
@@ -92,7 +94,8 @@ impl RunQueue {
         };
         let job = Arc::new(make(spec, id));
         self.counters.pending += 1;
-        self.exchange_count += usize::from(job.spec.operation == EXCHANGE);
+        self.holder_count += usize::from(job.holds_app_queues);
+        self.required_queues.extend(&job.required_queues);
         if job.task.app_queues.is_some() {
             self.in_app_queues.insert(id, job.clone());
         }
@@ -219,7 +222,11 @@ impl RunQueue {
         let is_counted = job.spec.class != JobClass::Held;
         self.record(&job.spec.accesses, outcome, poisons, is_counted.then_some(job.spec.bytes));
         let before = self.admissions;
-        self.exchange_count -= usize::from(job.spec.operation == EXCHANGE);
+        self.holder_count -= usize::from(job.holds_app_queues);
+        for queue in &job.required_queues {
+            let position = self.required_queues.iter().position(|known| known == queue);
+            self.required_queues.swap_remove(position.expect("the job has added it"));
+        }
         if job.task.app_queues.is_some() {
             self.in_app_queues.remove(&job.id);
         }

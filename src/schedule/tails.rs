@@ -11,9 +11,11 @@ use smallvec::SmallVec;
 
 use super::job::{Body, Job};
 use super::{Scheduler, Urgency};
+use crate::base::backoff::Backoff;
 use crate::base::error::Result;
 use crate::base::sync::lock;
 use crate::memory::access::Access;
+use crate::route::app_queues::AppQueues;
 
 /// Where asking a driver is slow, a tail is left alone for this long. A time loop comes back to it sooner.
 const GRACE: Duration = Duration::from_micros(200);
@@ -26,6 +28,18 @@ impl Job {
     pub(super) fn tail_conflicts_with(&self, accesses: &[Access]) -> bool {
         let conflicts = |own: &Access| accesses.iter().any(|other| own.conflicts_with(other));
         !self.has_ended() && self.spec.accesses.iter().any(conflicts)
+    }
+
+    /// Whether all its writes have been queued, and it has left the order.
+    pub fn is_joined(&self) -> bool {
+        let detachment = self.task.app_queues.as_ref().and_then(AppQueues::detachment);
+        self.is_detached() && matches!(detachment, Some(Ok(())))
+    }
+
+    /// Whether it has a tail, on memory that the app frees itself.
+    pub fn has_borrowing_tail(&self) -> bool {
+        let borrows = self.task.app_queues.as_ref().is_some_and(|app| app.homes.borrows_memory);
+        borrows && self.is_detached() && !self.has_tail_ended.load(SeqCst)
     }
 
     fn follows_in_queues(&self, tail: &Self) -> bool {
@@ -59,6 +73,7 @@ impl Scheduler {
 
     pub(super) fn retire_tail(&self, job: &Job, outcome: &Result<()>) {
         lock(&self.run_queue).retire_tail(job, outcome);
+        job.has_tail_ended.store(true, SeqCst);
         self.tail_count.fetch_sub(1, SeqCst);
         if self.closed.load(SeqCst) {
             self.wake(Urgency::Now);
@@ -78,8 +93,14 @@ impl Scheduler {
 
     /// Polls the tails that the job must not overtake, and says whether they have all ended.
     pub(super) fn drive_tails_before(&self, job: &Job) -> bool {
+        if !self.has_tails() {
+            return true;
+        }
+        // The markers of a job that has been closed may lie ahead of a tail's commands.
+        let is_open = job.task.app_queues.as_ref().is_some_and(|app| !app.standing().is_closed);
         let is_ahead = |tail: &Job| {
-            !job.follows_in_queues(tail) && tail.tail_conflicts_with(&job.spec.accesses)
+            !(is_open && job.follows_in_queues(tail))
+                && tail.tail_conflicts_with(&job.spec.accesses)
         };
         self.tails(is_ahead).iter().all(|tail| {
             self.drive(tail);
@@ -94,6 +115,15 @@ impl Scheduler {
         let is_due =
             |tail: &Job| tail.waiters.load(SeqCst) == 0 && (is_ahead(tail) || tail.is_tail_due());
         self.tails(is_due).iter().fold(false, |progressed, tail| self.drive(tail) | progressed)
+    }
+
+    /// Waits for the reads that a cancelled job has left in the app's queues.
+    pub fn wait_for_tail(&self, job: &Job) {
+        let mut backoff = Backoff::new();
+        while job.has_borrowing_tail() {
+            let progressed = self.drive(job) | self.drive_stranded();
+            backoff.rest(progressed).into_iter().for_each(std::thread::sleep);
+        }
     }
 
     /// Keeps the jobs that have been submitted so far out of the app's queues. Work that is about to

@@ -111,7 +111,7 @@ impl Transfer {
         if !self.scheduler.commit(&self.job, commitment, deadline) {
             return None;
         }
-        if self.job.is_detached() && !self.job.has_ended() {
+        if self.job.is_joined() && !self.job.has_ended() {
             return Some(Ok(()));
         }
         Some(self.wait().map(drop))

@@ -40,10 +40,13 @@ impl Scheduler {
         };
         app.standing().commitment = commitment;
         let is_enough =
-            |job: &Job| job.has_ended() || commitment == Commitment::Joins && job.is_detached();
+            |job: &Job| job.has_ended() || commitment == Commitment::Joins && job.is_joined();
         // The app's queue may be held by work that only this thread would drive.
-        let may_block = deadline.is_none() && !self.relies_on_waiters();
-        let patience = if may_block { Patience::Blocks } else { Patience::Polls };
+        let patience = match commitment {
+            _ if deadline.is_some() || self.relies_on_waiters() => Patience::Polls,
+            Commitment::Joins => Patience::BlocksUntilDetached,
+            _ => Patience::BlocksUntilEnded,
+        };
         self.drive_until(job, deadline, patience, is_enough);
         is_enough(job)
     }

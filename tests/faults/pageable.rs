@@ -112,19 +112,31 @@ layered_test!(
 
 layered_test!(
     GPUS,
-    fn a_short_copy_behind_a_busy_queue_sends_what_another_thread_writes_meanwhile() {
+    fn a_short_copy_sends_what_another_thread_writes_while_either_queue_is_busy() {
         let (ferry, [a, b]) = (Ferry::new(&[]), app_contexts(0));
-        let (x, y, gate) = (a.buffer(0, &[1; 8]), b.buffer(0, &[0; 8]), b.user_event());
+        let (x, y, other) =
+            (a.buffer(0, &[1; 8]), b.buffer(0, &[0; 8]), a.sibling(raw_devices()[0]));
         assert_eq!(ferry.copy((&a, &x, 0), (&b, &y, 0), 8), 0);
-        b.fill(&y, 8, 9, Some(&gate));
-        let reads = count("clEnqueueReadBuffer");
-        std::thread::scope(|scope| {
-            let copying = scope.spawn(|| ferry.copy((&a, &x, 0), (&b, &y, 0), 8));
-            eventually("the read needs no wait", || count("clEnqueueReadBuffer") > reads);
-            assert_eq!(unsafe { clferry_write(ferry.0, [2; 8].as_ptr(), a.queue.0, x.0, 0, 8) }, 0);
-            gate.set(CL_COMPLETE);
-            assert_eq!(copying.join().unwrap(), 0);
-        });
-        assert_eq!(b.read(&y, 8), [2; 8]);
+        for (byte, busy, by_clferry) in [(2, &a, true), (3, &b, true), (4, &b, false)] {
+            let (gate, spare) = (busy.user_event(), busy.buffer(0, &[0]));
+            busy.fill(&spare, 1, 0, Some(&gate));
+            std::thread::scope(|scope| {
+                let copying = scope.spawn(|| ferry.copy((&a, &x, 0), (&b, &y, 0), 8));
+                std::thread::sleep(std::time::Duration::from_millis(20));
+                if by_clferry {
+                    let bytes = [byte; 8];
+                    assert_eq!(
+                        unsafe { clferry_write(ferry.0, bytes.as_ptr(), other.queue.0, x.0, 0, 8) },
+                        0
+                    );
+                } else {
+                    other.fill(&x, 8, byte, None);
+                    other.read(&x, 8);
+                }
+                gate.set(CL_COMPLETE);
+                assert_eq!(copying.join().unwrap(), 0);
+            });
+            assert_eq!(b.read(&y, 8), [byte; 8]);
+        }
     }
 );

@@ -282,3 +282,134 @@ layered_test!(
         assert_same(&b.read(&y, 40 * 32 * KIB), &vec![5; 40 * 32 * KIB]);
     }
 );
+
+layered_test!(
+    GPUS,
+    fn an_exchange_that_started_behind_another_follows_its_queued_writes() {
+        let (ferry, [a, b]) = (Ferry::new(&[]), app_contexts(0));
+        let (x, y, z) = (a.buffer(0, &[1; 8]), b.buffer(0, &[0; 8]), a.buffer(0, &[0; 8]));
+        let [first, second] = [[(&a, &x), (&b, &y)], [(&b, &y), (&a, &z)]].map(|[src, dst]| {
+            CExchange::of(&ferry, &[Piece(on(src.0, src.1, 0), on(dst.0, dst.1, 0), 8)])
+        });
+        tell("hold clEnqueueWriteBuffer nth=1");
+        assert_eq!([first.start(), second.start(), first.join()], [0; 3]);
+        std::thread::sleep(std::time::Duration::from_millis(30));
+        assert_eq!(second.test(), None);
+        tell("release");
+        assert_eq!((second.join(), a.read(&z, 8)), (0, vec![1; 8]));
+    }
+);
+
+layered_test!(
+    GPUS,
+    fn two_queues_that_are_out_of_order_each_follow_their_own_writes_and_the_others() {
+        let (ferry, order) = (Ferry::new(&[]), CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE);
+        let [a, b] = app_contexts(order);
+        let c = b.sibling_with(raw_devices()[1], order);
+        let (x, y, z) = (a.buffer(0, &[1; 8]), b.buffer(0, &[0; 8]), c.buffer(0, &[0; 8]));
+        let exchange = CExchange::of(
+            &ferry,
+            &[(&b, &y), (&c, &z)].map(|to| Piece(on(&a, &x, 0), on(to.0, to.1, 0), 8)),
+        );
+        for nth in [1, 2] {
+            tell(&format!("clear; hold clEnqueueWriteBuffer nth={nth}"));
+            assert_eq!([exchange.start(), exchange.join()], [0; 2]);
+            let later = [b.fill(&y, 8, 2, None), c.fill(&z, 8, 2, None)];
+            std::thread::sleep(std::time::Duration::from_millis(30));
+            assert!(!later.iter().any(Owned::is_complete));
+            tell("release");
+            assert_eq!(exchange.wait(), 0);
+            eventually("the fills end", || later.iter().all(Owned::is_complete));
+        }
+    }
+);
+
+layered_test!(
+    "set gpus 2; set platform AMD Accelerated",
+    fn a_step_behind_a_busy_queue_lets_its_source_be_read_and_can_be_cancelled() {
+        let (ferry, [a, b], mut found) = (Ferry::new(&[]), app_contexts(0), [0; 8]);
+        let (x, y, other) =
+            (a.buffer(0, &[1; 8]), b.buffer(0, &[0; 8]), a.sibling(raw_devices()[0]));
+        let exchange = CExchange::of(&ferry, &[Piece(on(&a, &x, 0), on(&b, &y, 0), 8)]);
+        for busy in [&a, &b] {
+            let (gate, spare) = (busy.user_event(), busy.buffer(0, &[0]));
+            busy.fill(&spare, 1, 0, Some(&gate));
+            assert_eq!(exchange.start(), 0);
+            std::thread::sleep(std::time::Duration::from_millis(10));
+            // SAFETY: the handles are live, and there is room for the bytes.
+            let read =
+                unsafe { clferry_read(ferry.0, other.queue.0, x.0, 0, found.as_mut_ptr(), 8) };
+            exchange.cancel();
+            assert_eq!((read, found, exchange.wait()), (0, [1; 8], CLFERRY_CANCELLED));
+            gate.set(CL_COMPLETE);
+            assert_eq!(b.read(&y, 8), [0; 8]);
+        }
+    }
+);
+
+layered_test!(
+    GPUS,
+    fn a_destroy_waits_for_the_cancelled_reads_of_memory_that_the_app_will_free() {
+        let (ferry, [a, b], mut bytes) = (Ferry::new(&[]), app_contexts(0), [1u8; 64]);
+        // SAFETY: the bytes outlive the buffer.
+        let x = Owned::mem(|code| unsafe {
+            cl_sys::clCreateBuffer(
+                a.context.0,
+                cl_sys::CL_MEM_USE_HOST_PTR,
+                64,
+                bytes.as_mut_ptr().cast(),
+                code,
+            )
+        });
+        let (y, gate) = (b.buffer(0, &[0; 64]), a.user_event());
+        let exchange = CExchange::of(&ferry, &[Piece(on(&a, &x, 0), on(&b, &y, 0), 64)]);
+        let earlier = a.fill(&x, 1, 1, Some(&gate));
+        assert_eq!(exchange.start(), 0);
+        exchange.cancel();
+        assert_eq!(exchange.wait(), CLFERRY_CANCELLED);
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                std::thread::sleep(std::time::Duration::from_millis(30));
+                gate.set(CL_COMPLETE);
+            });
+            drop(exchange);
+            assert!(earlier.is_complete());
+        });
+    }
+);
+
+layered_test!(
+    GPUS,
+    fn a_short_timeout_holds_for_a_short_copy_and_for_the_writes_of_a_run() {
+        let (ferry, [a, b]) = (Ferry::new(&[2, 200]), app_contexts(0));
+        let (x, [y, z]) = (a.buffer(0, &[1; 8]), [0, 1].map(|_| b.buffer(0, &[0; 8])));
+        let exchange = CExchange::of(&ferry, &[Piece(on(&a, &x, 0), on(&b, &z, 0), 8)]);
+        let both = || [ferry.copy((&a, &x, 0), (&b, &y, 0), 8), exchange.run()];
+        assert_eq!(both(), [0; 2]);
+        tell("hold clEnqueueWriteBuffer");
+        assert_eq!(both(), [CL_OUT_OF_RESOURCES; 2]);
+        tell("clear; release");
+        eventually("both work again", || both() == [0; 2]);
+    }
+);
+
+layered_test!(
+    "",
+    fn in_a_context_of_two_devices_an_exchange_may_start_behind_an_enqueued_copy() {
+        let (ferry, devices) = (Ferry::new(&[]), raw_devices());
+        let (a, [c, d]) = (AppContext::new(&devices, 0), app_contexts(0));
+        let (b, gate) = (a.sibling(devices[1]), a.user_event());
+        let [x, y, z, w] =
+            [(&a, 1), (&b, 0), (&c, 1), (&d, 0)].map(|(side, byte)| side.buffer(0, &[byte; 16]));
+        // An exchange in other queues does not make the copy block.
+        let (elsewhere, other_gate) =
+            (CExchange::of(&ferry, &[Piece(on(&c, &z, 0), on(&d, &w, 0), 8)]), c.user_event());
+        c.fill(&z, 1, 1, Some(&other_gate));
+        assert_eq!(elsewhere.start(), 0);
+        ferry.enqueue((&a, &x, 0), (&b, &y, 0), 8, &[&gate]).unwrap();
+        let exchange = CExchange::of(&ferry, &[Piece(on(&a, &x, 8), on(&b, &y, 8), 8)]);
+        assert_eq!(exchange.start(), 0);
+        [gate, other_gate].iter().for_each(|gate| gate.set(CL_COMPLETE));
+        assert_eq!((exchange.join(), b.read(&y, 16)), (0, vec![1; 16]));
+    }
+);

@@ -143,8 +143,12 @@ impl AppContext {
 
     /// Another queue in the same context.
     pub fn sibling(&self, device: Raw) -> Self {
+        self.sibling_with(device, 0)
+    }
+
+    pub fn sibling_with(&self, device: Raw, properties: u64) -> Self {
         unsafe { clRetainContext(self.context.0) };
-        Self::within(Owned(self.context.0, clReleaseContext), device, 0)
+        Self::within(Owned(self.context.0, clReleaseContext), device, properties)
     }
 
     pub fn buffer(&self, flags: u64, data: &[u8]) -> Owned {

@@ -83,7 +83,7 @@ impl App {
 /// the app reads its buffers with no wait for the last.
 pub fn check_time_loop(options: &[u64], properties: u64, cell: usize, seed: u8) {
     let (ferry, [a, c]) = (Ferry::new(options), app_contexts(properties));
-    let queues = [a.sibling(raw_devices()[0]), a, c];
+    let queues = [a.sibling_with(raw_devices()[0], properties), a, c];
     let models: Vec<_> = (0..5).map(|buffer| noise(buffer, CELLS * cell)).collect();
     let buffers =
         models.iter().enumerate().map(|(at, data)| queues[at % 3].buffer(0, data)).collect();

@@ -10,10 +10,14 @@ use super::call::{COMMAND_FAILED, Handle, Kind, command_failed, failure};
 use super::{Event, Mem, Queue, Raw};
 use crate::base::direction::Direction;
 use crate::base::error::{Error, Result};
+use crate::base::units::KIB;
 use crate::driver::info::DeviceInfo;
 use crate::driver::rect::Rect;
 use crate::driver::span::Span;
 use crate::driver::{Pending, Step};
+
+/// The longest blocking read or write whose end is left to the driver's own wait.
+const MAX_WAITED: usize = 768 * KIB;
 
 static ORIGIN: [usize; 3] = [0; 3];
 
@@ -126,7 +130,10 @@ impl<'a> Commands<'a> {
             // The call may have failed in its wait, with the command still under way.
             let _ = self.queue.finish();
         }
-        // A write may return before the device has the bytes.
+        // A write may return before the device has the last bytes. Polling sees a long one end sooner.
+        while host.len() > MAX_WAITED && !self.advance(false) {
+            std::thread::yield_now();
+        }
         self.wait_unflushed().and(enqueued)
     }
 

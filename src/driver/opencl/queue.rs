@@ -107,15 +107,16 @@ impl Queue {
     /// Puts the queue's later work behind its earlier work, and behind flushed events of its context.
     pub fn follow<'a>(&self, events: impl IntoIterator<Item = &'a Event>) -> Result<()> {
         let (info, queue) = (self.info(), self.raw());
+        let handles: SmallVec<[Raw; 4]> = events.into_iter().map(|event| event.0.raw()).collect();
+        if !handles.is_empty() {
+            let count = handles.len() as u32;
+            cl!(info, clEnqueueBarrierWithWaitList(queue, count, handles.as_ptr(), null_mut()))?;
+        }
+        // This comes last, since PoCL holds later commands only behind a queue's latest barrier.
         if self.is_out_of_order {
             cl!(info, clEnqueueBarrierWithWaitList(queue, 0, null(), null_mut()))?;
         }
-        let handles: SmallVec<[Raw; 4]> = events.into_iter().map(|event| event.0.raw()).collect();
-        if handles.is_empty() {
-            return Ok(());
-        }
-        let count = handles.len() as u32;
-        cl!(info, clEnqueueBarrierWithWaitList(queue, count, handles.as_ptr(), null_mut()))
+        Ok(())
     }
 
     fn flushed(&self, enqueue: impl FnOnce(*mut Raw) -> Result<()>) -> Result<Event> {

@@ -24,6 +24,10 @@ const LONG_ON_DEVICE: usize = 32 * MIB;
 /// A move within a device gets its own command from this length on.
 const LONG_COPY: usize = 4 * MIB;
 
+/// A step is cut as a single copy of this many times its busiest side would be. Its chunks cost more,
+/// since several sides share the host's thread.
+const CHUNK_WEIGHT: usize = 4;
+
 /// How many chunks one side of a swap may read before the others have read their first.
 const READS_AHEAD: usize = 1;
 
@@ -40,7 +44,7 @@ impl Graph {
         };
         // CPU devices have no link whose two directions could overlap.
         let chunk = match is_long && !are_cpus {
-            true => Chunking::STAGED.overlapped(2 * busiest, usize::MAX).chunk,
+            true => Chunking::STAGED.overlapped(CHUNK_WEIGHT * busiest, usize::MAX).chunk,
             false => usize::MAX,
         };
         let graph = Self { staging_len, is_long, ..Self::default() };
@@ -179,7 +183,9 @@ impl Builder<'_> {
             let needs_own = match self.graph.is_long {
                 // A pack kernel serves as the mark for its own reads.
                 true => sent[index].packed.is_empty() || is_gathering,
-                false => may_overlap && sent[index].copies.is_empty() && !is_gathering,
+                false if is_gathering || !sent[index].copies.is_empty() => false,
+                // A write that shares the app's queue must not wait for a later marker there.
+                false => may_overlap || !side.has_own_queues && !staged.is_empty(),
             };
             if has_follower || needs_own {
                 self.push(Node::new(index, Stage::Mark));

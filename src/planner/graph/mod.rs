@@ -25,6 +25,8 @@ pub struct Side {
     /// It is equal for sides whose buffers one command can use together.
     pub location: u64,
     pub is_cpu: bool,
+    /// Whether the engine's queues may use its buffers beside the app's kernels.
+    pub has_own_queues: bool,
 }
 
 #[derive(Debug, Clone, Copy)]

@@ -26,7 +26,8 @@ const ALL: Drivers = Drivers { rectangles: true, kernels: true };
 
 /// Buffer `n` lies on side `n % 3`. Sides 0 and 1 are two queues of one device.
 fn plan(drivers: &Drivers, moves: &[[Place; 2]], is_cpu: bool) -> Option<Graph> {
-    let sides = [0, 0, 2].map(|group| Side { group, location: group as u64, is_cpu });
+    let sides =
+        [0, 0, 2].map(|group| Side { group, location: group as u64, is_cpu, has_own_queues: true });
     let buffer = |at| Buffer { side: at % 3, space: at as u64, base: 0, handle: at };
     let is_local = |ends: &[Place; 2]| (ends[0].buffer % 3 == 2) == (ends[1].buffer % 3 == 2);
     let (local, staged) = moves.iter().partition(|ends| is_local(ends));

@@ -74,10 +74,6 @@ impl CommandGraph {
             |&(side, len): &(usize, usize)| Mem::create(context_of(&bindings.sides[side].0), len);
         let opens =
             |side| graph.nodes.iter().any(|node| node.side == side && is_opening(node.stage));
-        // Writes that have to go into the app's queue follow its earlier work there.
-        let is_covered = |(side, context): (usize, &Context)| {
-            opens(side) || !context.concurrent_ranges && graph.staging_len > 0
-        };
         // The first run pays for the queues that later runs may need.
         for context in contexts().filter(|context| context.concurrent_ranges) {
             context.queue(QueueRole::Write)?;
@@ -87,7 +83,7 @@ impl CommandGraph {
             scratch: graph.scratch.iter().map(allocate).try_collect()?,
             staging,
             needs_locks: contexts().any(|context| !context.concurrent_ranges),
-            needs_markers: !contexts().enumerate().all(is_covered),
+            needs_markers: !(0..bindings.sides.len()).all(opens),
             // Polling would take a core from a CPU device.
             blocks_for_reads: graph.staging_len <= MAX_BLOCKING
                 || contexts().all(|context| context.info().kind == DeviceKind::Cpu),

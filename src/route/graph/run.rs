@@ -22,7 +22,10 @@ use crate::route::task::{CountGuard, Task};
 /// The engine's queues that a run has taken for one side, for reading and for writing.
 type OwnQueues = [OnceLock<Arc<Queue>>; 2];
 
-#[expect(clippy::large_enum_variant, reason = "a box would be allocated for each node of each step")]
+#[expect(
+    clippy::large_enum_variant,
+    reason = "a box would be allocated for each node of each step"
+)]
 enum State<'a> {
     /// It may have asked for its locks, for the queue with this ID.
     Waiting(Option<(BufferLock<'a>, u64)>),
@@ -228,9 +231,10 @@ impl<'a> Run<'a> {
         if !graph.needs_locks {
             return Ok(true);
         }
-        // Commands in one of the app's queues run in turn, whichever way they use a buffer.
-        let shares_queue = queue.is_app_owned || node.stage == Stage::Receive;
-        let mode = if shares_queue { LockMode::Write(queue.id) } else { LockMode::Read };
+        let mode = match node.stage {
+            Stage::Receive => LockMode::Write(queue.id),
+            _ => LockMode::ReadIn(queue.id),
+        };
         let buffers = graph.nodes[index].locked.iter().map(|&at| &graph.bindings.buffers[at]);
         request.take_if(|(_, queue_id)| *queue_id != queue.id);
         let ask = || (BufferLock::request(buffers.map(|one| one.lock_request(mode))), queue.id);
