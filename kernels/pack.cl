@@ -3,6 +3,14 @@
  * No work-item loops over more than a few thousand bytes, since some drivers end long loops early
  * and report success. The host splits long pieces, and `move_rows` splits wide rows. */
 
+/* Runs over this work-item's share of `count` parts, of which `lanes` work-items copy each. That is at most
+ * one part, unless the driver has to keep to one size of grid. */
+#define FOR_OWN_PARTS(index)                                                  \
+    uint teams = get_global_size(0) / lanes;                                  \
+    uint share = (count + teams - 1) / teams;                                 \
+    uint own_first = (uint)get_global_id(0) / lanes * share;                  \
+    for (uint index = own_first; index < min(count, own_first + share); index++)
+
 /* `lanes` work-items copy `len` bytes together, each access as wide as both addresses allow. */
 #define COPY_IN(type)                                                         \
     {                                                                         \
@@ -44,11 +52,11 @@ kernel void move_rows(global uchar *packed, uint unpack, uint lanes, uint count,
                       global uchar *own, ulong offset, uint width, uint height,
                       ulong row_pitch, ulong slice_pitch, uint longest)
 {
-    uint index = get_global_id(0) / lanes, parts = (width + longest - 1) / longest;
-    if (index < count) {
+    uint parts = (width + longest - 1) / longest;
+    FOR_OWN_PARTS(index) {
         uint row = index / parts, x = index % parts * longest;
-        own += offset + row / height * slice_pitch + row % height * row_pitch + x;
-        move(packed + row * width + x, own, min(longest, width - x), unpack, lanes);
+        ulong at = offset + row / height * slice_pitch + row % height * row_pitch + x;
+        move(packed + row * width + x, own + at, min(longest, width - x), unpack, lanes);
     }
 }
 
@@ -66,8 +74,7 @@ typedef struct {
 kernel void move_pieces(global uchar *packed, uint unpack, uint lanes, uint count,
                         global const piece *table, uint first, SIXTEEN(global uchar *))
 {
-    uint index = get_global_id(0) / lanes;
-    if (index < count) {
+    FOR_OWN_PARTS(index) {
         global uchar *buffers[] = {SIXTEEN((global uchar *))};
         ulong place = table[first + index].place;
         global uchar *own = buffers[place >> 56] + (place << 8 >> 8);
@@ -85,8 +92,8 @@ typedef struct {
 /* Copies `count` tiles between any of the buffers, with `lanes` work-items for each. */
 kernel void move_tiles(global const tile *table, uint lanes, uint count, SIXTEEN(global uchar *))
 {
-    uint index = get_global_id(0) / lanes, lane = get_global_id(0) % lanes;
-    if (index < count) {
+    uint lane = get_global_id(0) % lanes;
+    FOR_OWN_PARTS(index) {
         global uchar *buffers[] = {SIXTEEN((global uchar *))};
         global const tile *own = table + index;
         global const uchar *from = buffers[own->from >> 56] + (own->from << 8 >> 8);

@@ -15,8 +15,10 @@
 
 kernel void reduce(global T *values, uint count, uint parts, ulong stride)
 {
-    size_t i = get_global_id(0);
-    if (i < count) {
+    /* A work-item has one element, unless the driver has to keep to one size of grid. */
+    uint items = get_global_size(0), share = (count + items - 1) / items;
+    uint first = get_global_id(0) * share;
+    for (uint i = first; i < min(count, first + share); i++) {
         T result = values[i];
         for (uint part = 1; part < parts; part++) {
             T next = values[i + part * stride];

@@ -146,7 +146,8 @@ impl PlannedFlow {
                 Arg::U32(parts),
                 Arg::U64(stride / reducer.element),
             ];
-            task.run(&queue, |commands| commands.launch(&reducer.kernel, args, count)).await?;
+            let items = device.context.grid_for(count);
+            task.run(&queue, |commands| commands.launch(&reducer.kernel, args, items)).await?;
             src = ChunkEnd::of(scratch, 0);
         }
         let to = |index: usize| Chunk {

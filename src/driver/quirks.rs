@@ -58,6 +58,8 @@ pub struct Quirks {
     pub packs_1d_arrays: bool,
     /// A rectangle command is quick only if all its pitches are multiples of this.
     pub pitch_multiple: usize,
+    /// The work-items of every launch of a kernel that can share its work among any number.
+    pub fixed_grid: Option<usize>,
     /// What its compiler needs besides a kernel's own options.
     pub build_options: &'static str,
     /// CUDA may use an imported buffer that OpenCL has acquired, if the host waits between the two.
@@ -88,6 +90,7 @@ impl Quirks {
         sub_buffer_rectangles_work: true,
         packs_1d_arrays: true,
         pitch_multiple: 1,
+        fixed_grid: None,
         build_options: "",
         imports_stay_acquired: false,
     };
@@ -155,6 +158,8 @@ static TABLE: &[Row] = &[
         Only::Kind(DeviceKind::Cpu),
         Quirks {
             sub_buffer_rectangles_work: false,
+            // Version 5 aborts if a kernel gets a wider grid than ever while it is running elsewhere.
+            fixed_grid: Some(4096),
             concurrent_ranges: true,
             finish_waits: true,
             barriers_tested: true,

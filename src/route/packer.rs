@@ -176,7 +176,11 @@ impl<'a> Packer<'a> {
                     Arg::U32(MAX_ENTRY_LEN),
                 ];
                 let count = rect.rows() * width.div_ceil(MAX_ENTRY_LEN);
-                commands.launch(kernel, common(count).into_iter().chain(shape), count * lanes)
+                commands.launch(
+                    kernel,
+                    common(count).into_iter().chain(shape),
+                    self.context.grid_for(count * lanes),
+                )
             }
             (ChunkEnd::Pieces(all, layout), Some(table)) => {
                 layout.launches.iter().try_for_each(|launch| {
@@ -188,7 +192,11 @@ impl<'a> Packer<'a> {
                     let args = common(count)
                         .into_iter()
                         .chain([Arg::Mem(table), Arg::U32(launch.entries.start)]);
-                    commands.launch(kernel, args.chain(buffers), count * lanes)
+                    commands.launch(
+                        kernel,
+                        args.chain(buffers),
+                        self.context.grid_for(count * lanes),
+                    )
                 })
             }
             _ => unreachable!("a kernel packs rows, or pieces that have a table"),

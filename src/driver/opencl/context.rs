@@ -121,6 +121,11 @@ impl Context {
         self.handle.device
     }
 
+    /// The work-items to launch for a kernel that would like `items`, but can make do with any number.
+    pub fn grid_for(&self, items: usize) -> usize {
+        self.info().quirks.fixed_grid.unwrap_or(items)
+    }
+
     pub fn raw(&self) -> Raw {
         self.handle.raw()
     }

@@ -114,7 +114,8 @@ impl CommandGraph {
         let buffers = buffers.iter().map(|&buffer| Arg::Mem(self.mem(buffer)));
         let buffers = buffers.chain(iter::repeat(Arg::Null)).take(BUFFERS_PER_LAUNCH);
         let args = [Arg::Mem(&table), Arg::U32(*lanes), Arg::U32(tiles.len())];
-        let (args, items) = (args.into_iter().chain(buffers), tiles.len() * lanes);
+        let (args, items) =
+            (args.into_iter().chain(buffers), context.grid_for(tiles.len() * lanes));
         Ok((context.bind_kernel(PACK_SOURCE, c"move_tiles", args, items)?, table))
     }
 
