@@ -308,6 +308,16 @@ impl Moves {
         }
     }
 
+    /// Whether there are moves, and each has both its ends in one context of a device.
+    pub(super) fn are_all_within_contexts(&self) -> bool {
+        let of_piece = |piece: &Piece| piece.buffers.map(|buffer| &self.buffers[buffer as usize]);
+        let of_rects = self.rects.iter().map(|(mv, _)| mv.storages.each_ref());
+        let mut ends = self.pieces.iter().map(of_piece).chain(of_rects).peekable();
+        self.ranks.is_empty()
+            && ends.peek().is_some()
+            && ends.all(|[src, dst]| !src.is_host() && src.context_id() == dst.context_id())
+    }
+
     /// Every storage that a move may use, some more than once.
     pub(super) fn storages(&self) -> impl Iterator<Item = &Arc<Storage>> {
         let of_flows = self

@@ -88,9 +88,9 @@ impl Core {
         let (route, bytes) = main_route_and_bytes(&stage, moves.operation == Operation::Batch);
         if let Some(forced) = self.forced.filter(|forced| forced.is_peer())
             && moves.operation.is_exchange()
-            && (route == Route::Local && bytes > 0 && neighbours.is_empty())
+            && moves.are_all_within_contexts()
         {
-            let reason = "all its ends are in one context on one device";
+            let reason = "each of its moves stays in one context";
             return Err(Error::RouteUnavailable { route: forced.name(), reason });
         }
         let (route, class) = if !neighbours.is_empty() {
