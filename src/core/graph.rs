@@ -36,12 +36,8 @@ pub struct PlannedGraph {
     pub homes: Option<Arc<Homes>>,
 }
 
-fn buffer_of(storage: &Storage) -> &OpenClMemory {
-    storage.opencl().expect("a graph moves only OpenCL buffers")
-}
-
 fn is_on_cpu(storage: &Storage) -> bool {
-    buffer_of(storage).context.info().kind == DeviceKind::Cpu
+    storage.expect_opencl().context.info().kind == DeviceKind::Cpu
 }
 
 impl Router<'_> {
@@ -161,7 +157,7 @@ struct Ends {
 impl Ends {
     fn place(&mut self, mv: &Move, end: usize) -> Place {
         let storage = &mv.storages[end];
-        let (side, handle) = (self.side(storage), buffer_of(storage).mem.raw().addr());
+        let (side, handle) = (self.side(storage), storage.expect_opencl().mem.raw().addr());
         let buffer = *self.indices.entry([handle, side]).or_insert_with(|| {
             let (space, base) = (storage.allocation.space, storage.base);
             self.buffers.push(Buffer { side, space, base, handle });
@@ -180,7 +176,7 @@ impl Ends {
         {
             return known;
         }
-        let context = |storage: &Storage| buffer_of(storage).context.raw();
+        let context = |storage: &Storage| storage.expect_opencl().context.raw();
         let is_tied_to = |other: &Arc<Storage>| {
             self.in_app_queues && self.is_tied && context(other) == context(storage)
         };
@@ -189,7 +185,7 @@ impl Ends {
             group: self.side_storages.iter().position(is_tied_to).unwrap_or(index),
             location: storage.location(),
             is_cpu: is_on_cpu(storage),
-            has_own_queues: buffer_of(storage).required_queue().is_none(),
+            has_own_queues: storage.expect_opencl().required_queue().is_none(),
         });
         self.side_storages.push(storage.clone());
         index
@@ -199,7 +195,7 @@ impl Ends {
         let queues = self.side_storages.iter().filter_map(|side| side.app_queue()).cloned();
         let queues = queues.collect_vec();
         let spaces = self.buffers.iter().map(|buffer| (buffer.space, queues[buffer.side].id));
-        let mut buffers = self.storages.iter().map(|storage| buffer_of(storage));
+        let mut buffers = self.storages.iter().map(|storage| storage.expect_opencl());
         Homes {
             spaces: spaces.sorted().dedup().collect(),
             queues,
@@ -214,11 +210,11 @@ impl Abilities for Ends {
         let storage = &self.storages[buffer];
         let is_one_command = rect.is_contiguous()
             || ChunkEnd::Rows(storage, rect).pack_method(direction) == PackMethod::Driver;
-        is_one_command && buffer_of(storage).mem.is_open_to_host(direction)
+        is_one_command && storage.expect_opencl().mem.is_open_to_host(direction)
     }
 
     fn by_kernel(&self, buffer: usize, direction: Direction) -> bool {
-        let OpenClMemory { mem, context, .. } = buffer_of(&self.storages[buffer]);
+        let OpenClMemory { mem, context, .. } = self.storages[buffer].expect_opencl();
         context.builds_kernels.load(Relaxed) && mem.is_open_to_kernels(direction)
     }
 }

@@ -164,5 +164,5 @@ pub(super) fn is_refused_rectangle(context: &Context, outcome: &Result<()>) -> b
 }
 
 pub(super) fn mem_of(storage: &Storage) -> &Mem {
-    &storage.opencl().expect("an end lies in one context").mem
+    &storage.expect_opencl().mem
 }

@@ -91,6 +91,11 @@ pub trait Memory: Send + Sync {
         None
     }
 
+    /// As `opencl`, in a route that is only chosen for OpenCL memory.
+    fn expect_opencl(&self) -> &OpenClMemory {
+        self.opencl().expect("this route is only chosen for OpenCL memory")
+    }
+
     fn cuda(&self) -> Option<&driver::cuda::Memory> {
         None
     }

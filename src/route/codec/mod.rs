@@ -33,10 +33,6 @@ pub struct Stream {
     pub element: Element,
 }
 
-fn context_of(storage: &Storage) -> &Arc<Context> {
-    &storage.opencl().expect("only an OpenCL buffer is compressed").context
-}
-
 fn kernel(context: &Context, element: Element, direction: Direction) -> Result<Arc<Kernel>> {
     let name = if direction.is_write() { c"decode" } else { c"encode" };
     context.kernel(SOURCE, &format!("-DBITS={}", element.bits()), name)
@@ -67,7 +63,7 @@ pub async fn scratch(
     len: usize,
     mut clear: bool,
 ) -> Result<Option<Region>> {
-    let context = context_of(near);
+    let context = &near.expect_opencl().context;
     let taken = async {
         let mem = context
             .streams
@@ -137,7 +133,7 @@ async fn launch(
     stream: &Stream,
     direction: Direction,
 ) -> Result<[u32; 2]> {
-    let (context, packed) = (context_of(&plain.storage), &*stream.region.storage);
+    let (context, packed) = (&plain.storage.expect_opencl().context, &*stream.region.storage);
     let required = plain.storage.opencl().and_then(|device| device.required_queue()).cloned();
     // In a queue of its own, a kernel runs beside the reads and writes of other chunks.
     let queue = required.map_or_else(|| task.queue_in(context, QueueRole::Compute), Ok)?;

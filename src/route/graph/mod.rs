@@ -69,9 +69,11 @@ impl CommandGraph {
         bindings: Bindings,
         staging: Option<Arc<Staging>>,
     ) -> Result<Option<Self>> {
-        let contexts = || bindings.sides.iter().map(|(storage, _)| context_of(storage));
-        let allocate =
-            |&(side, len): &(usize, usize)| Mem::create(context_of(&bindings.sides[side].0), len);
+        let contexts =
+            || bindings.sides.iter().map(|(storage, _)| &storage.expect_opencl().context);
+        let allocate = |&(side, len): &(usize, usize)| {
+            Mem::create(&bindings.sides[side].0.expect_opencl().context, len)
+        };
         let opens =
             |side| graph.nodes.iter().any(|node| node.side == side && is_opening(node.stage));
         // The first run pays for the queues that later runs may need.
@@ -136,7 +138,7 @@ impl CommandGraph {
     }
 
     fn context(&self, side: usize) -> &Context {
-        context_of(&self.bindings.sides[side].0)
+        &self.bindings.sides[side].0.expect_opencl().context
     }
 
     fn mem(&self, buffer: usize) -> &Mem {
@@ -205,8 +207,4 @@ impl CommandGraph {
 /// Whether nodes of this stage go into the app's queue as soon as a step starts.
 fn is_opening(stage: Stage) -> bool {
     matches!(stage, Stage::Mark | Stage::Send)
-}
-
-fn context_of(storage: &Storage) -> &Context {
-    &storage.opencl().expect("a graph moves only OpenCL buffers").context
 }
