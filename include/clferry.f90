@@ -2,7 +2,8 @@
 !
 ! Handles of OpenCL's and of clferry's are type(c_ptr). Offsets and origins count from 0, and sizes are
 ! in bytes. A grid's first axis varies fastest, as in a Fortran array. An argument that C allows to be
-! NULL is optional. The functions at the end of this file make places.
+! NULL is optional, apart from the handle that a call frees. Texts are Fortran's own strings. The functions
+! at the end of this file make places.
 !
 ! Compile this file with the program, or link CMake's target clferry::fortran.
 !
@@ -10,9 +11,25 @@
 module clferry
   use, intrinsic :: iso_c_binding
   implicit none
-  private :: text_at
+  private :: text_at, or_null
 
   ! scripts/declarations.py writes this from the C headers.
+  integer(c_int), parameter :: CL_SUCCESS = 0
+  integer(c_int), parameter :: CL_DEVICE_NOT_FOUND = -1
+  integer(c_int), parameter :: CL_MEM_OBJECT_ALLOCATION_FAILURE = -4
+  integer(c_int), parameter :: CL_OUT_OF_RESOURCES = -5
+  integer(c_int), parameter :: CL_OUT_OF_HOST_MEMORY = -6
+  integer(c_int), parameter :: CL_MEM_COPY_OVERLAP = -8
+  integer(c_int), parameter :: CL_IMAGE_FORMAT_MISMATCH = -9
+  integer(c_int), parameter :: CL_EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST = -14
+  integer(c_int), parameter :: CL_INVALID_VALUE = -30
+  integer(c_int), parameter :: CL_INVALID_DEVICE = -33
+  integer(c_int), parameter :: CL_INVALID_CONTEXT = -34
+  integer(c_int), parameter :: CL_INVALID_COMMAND_QUEUE = -36
+  integer(c_int), parameter :: CL_INVALID_MEM_OBJECT = -38
+  integer(c_int), parameter :: CL_INVALID_EVENT_WAIT_LIST = -57
+  integer(c_int), parameter :: CL_INVALID_OPERATION = -59
+  integer(c_int), parameter :: CL_INVALID_BUFFER_SIZE = -61
   integer(c_int), parameter :: CLFERRY_VERSION_MAJOR = 0
   integer(c_int), parameter :: CLFERRY_VERSION_MINOR = 2
   integer(c_int), parameter :: CLFERRY_VERSION_PATCH = 0
@@ -36,10 +53,13 @@ module clferry
   integer(c_int), parameter :: CLFERRY_UINT64 = 4
   integer(c_int), parameter :: CLFERRY_FLOAT = 5
   integer(c_int), parameter :: CLFERRY_DOUBLE = 6
+  integer(c_int), parameter :: CLFERRY_FLOAT16 = 7
+  integer(c_int), parameter :: CLFERRY_BFLOAT16 = 8
   integer(c_int), parameter :: CLFERRY_SUM = 11
   integer(c_int), parameter :: CLFERRY_PRODUCT = 12
   integer(c_int), parameter :: CLFERRY_MIN = 13
   integer(c_int), parameter :: CLFERRY_MAX = 14
+  integer(c_int), parameter :: CLFERRY_MEAN = 15
   integer(c_int), parameter :: CLFERRY_CANCELLED = -9000
   integer(c_int), parameter :: CLFERRY_ACCESS_READ = 1
   integer(c_int), parameter :: CLFERRY_ACCESS_MODIFY = 2
@@ -63,6 +83,18 @@ module clferry
     type(clferry_place) :: src
     type(clferry_place) :: dst
     integer(c_size_t) :: size = 0
+  end type
+
+  type, bind(c) :: clferry_box
+    integer(c_int64_t) :: origin(3) = 0
+    integer(c_size_t) :: size(3) = 0
+  end type
+
+  type, bind(c) :: clferry_block
+    type(clferry_place) :: place
+    type(clferry_box) :: stored
+    type(clferry_box) :: owned
+    type(clferry_box) :: wanted
   end type
 
   type, bind(c) :: clferry_grid
@@ -90,7 +122,7 @@ module clferry
     integer(c_int) function clferry_create_with(engine, options) bind(c)
       import
       type(c_ptr), intent(out) :: engine
-      integer(c_int64_t), intent(in) :: options(*)
+      integer(c_int64_t), intent(in), optional :: options(*)
     end function
 
     subroutine clferry_destroy(engine) bind(c)
@@ -275,6 +307,16 @@ module clferry
       integer(c_size_t), intent(in) :: region(3)
     end function
 
+    integer(c_int) function clferry_exchange_add_blocks(exchange, blocks, count, cell_size, period, &
+        corners) bind(c)
+      import
+      type(c_ptr), value :: exchange
+      type(clferry_block), intent(in) :: blocks(*)
+      integer(c_size_t), value :: count, cell_size
+      integer(c_size_t), intent(in), optional :: period(3)
+      integer(c_int), value :: corners
+    end function
+
     integer(c_int) function clferry_grid_block(grid, block, origin, size) bind(c)
       import
       type(clferry_grid), intent(in) :: grid
@@ -328,7 +370,8 @@ module clferry
       type(c_ptr), value :: exchange
     end function
 
-    integer(c_int) function clferry_exchange_report(exchange, route, bytes, seconds) bind(c)
+    integer(c_int) function clferry_exchange_report_c(exchange, route, bytes, seconds) bind(c, &
+        name='clferry_exchange_report')
       import
       type(c_ptr), value :: exchange
       type(c_ptr), intent(out), optional :: route
@@ -341,7 +384,8 @@ module clferry
       type(c_ptr), value :: exchange
     end subroutine
 
-    integer(c_int) function clferry_alloc(engine, queue, size, peer_queue, mem) bind(c)
+    integer(c_int) function clferry_alloc_c(engine, queue, size, peer_queue, mem) bind(c, &
+        name='clferry_alloc')
       import
       type(c_ptr), value :: engine, queue, peer_queue
       integer(c_size_t), value :: size
@@ -385,8 +429,8 @@ module clferry
       type(c_ptr), value :: replica
     end subroutine
 
-    integer(c_int) function clferry_feed_create(engine, queue, size, ahead, fill, user_data, feed) &
-        bind(c)
+    integer(c_int) function clferry_feed_create_c(engine, queue, size, ahead, fill, user_data, feed) &
+        bind(c, name='clferry_feed_create')
       import
       type(c_ptr), value :: engine, queue, user_data
       integer(c_size_t), value :: size, ahead
@@ -406,22 +450,22 @@ module clferry
       type(c_ptr), value :: feed
     end subroutine
 
-    integer(c_int) function clferry_copy_cuda(engine, src_stream, src, dst_stream, dst, size) &
-        bind(c)
+    integer(c_int) function clferry_copy_cuda_c(engine, src_stream, src, dst_stream, dst, size) &
+        bind(c, name='clferry_copy_cuda')
       import
       type(c_ptr), value :: engine, src_stream, src, dst_stream, dst
       integer(c_size_t), value :: size
     end function
 
-    integer(c_int) function clferry_copy_from_cuda(engine, src_stream, src, dst_queue, dst, &
-        dst_offset, size) bind(c)
+    integer(c_int) function clferry_copy_from_cuda_c(engine, src_stream, src, dst_queue, dst, &
+        dst_offset, size) bind(c, name='clferry_copy_from_cuda')
       import
       type(c_ptr), value :: engine, src_stream, src, dst_queue, dst
       integer(c_size_t), value :: dst_offset, size
     end function
 
-    integer(c_int) function clferry_copy_to_cuda(engine, src_queue, src, src_offset, dst_stream, &
-        dst, size) bind(c)
+    integer(c_int) function clferry_copy_to_cuda_c(engine, src_queue, src, src_offset, dst_stream, &
+        dst, size) bind(c, name='clferry_copy_to_cuda')
       import
       type(c_ptr), value :: engine, src_queue, src, dst_stream, dst
       integer(c_size_t), value :: src_offset, size
@@ -457,8 +501,7 @@ contains
   type(clferry_place) function clferry_cuda_place(address, stream) result(place)
     type(c_ptr), intent(in) :: address
     type(c_ptr), intent(in), optional :: stream
-    place = clferry_place(mem=transfer(2_c_intptr_t, c_null_ptr), host=address)
-    if (present(stream)) place%queue = stream
+    place = clferry_place(queue=or_null(stream), mem=transfer(2_c_intptr_t, c_null_ptr), host=address)
   end function
 
   function clferry_version() result(text)
@@ -479,6 +522,61 @@ contains
   function clferry_last_route() result(text)
     character(:), allocatable :: text
     text = text_at(clferry_last_route_c())
+  end function
+
+  integer(c_int) function clferry_exchange_report(exchange, route, bytes, seconds) result(code)
+    type(c_ptr), intent(in) :: exchange
+    character(:), allocatable, intent(out), optional :: route
+    integer(c_size_t), intent(out), optional :: bytes
+    real(c_double), intent(out), optional :: seconds
+    type(c_ptr) :: start
+    code = clferry_exchange_report_c(exchange, start, bytes, seconds)
+    if (present(route)) route = ''
+    if (present(route) .and. code == CL_SUCCESS) route = text_at(start)
+  end function
+
+  integer(c_int) function clferry_alloc(engine, queue, size, peer_queue, mem) result(code)
+    type(c_ptr), intent(in) :: engine, queue
+    integer(c_size_t), intent(in) :: size
+    type(c_ptr), intent(in), optional :: peer_queue
+    type(c_ptr), intent(out) :: mem
+    code = clferry_alloc_c(engine, queue, size, or_null(peer_queue), mem)
+  end function
+
+  integer(c_int) function clferry_feed_create(engine, queue, size, ahead, fill, user_data, feed) result(code)
+    type(c_ptr), intent(in) :: engine, queue
+    integer(c_size_t), intent(in) :: size, ahead
+    type(c_funptr), value :: fill
+    type(c_ptr), intent(in), optional :: user_data
+    type(c_ptr), intent(out) :: feed
+    code = clferry_feed_create_c(engine, queue, size, ahead, fill, or_null(user_data), feed)
+  end function
+
+  integer(c_int) function clferry_copy_cuda(engine, src_stream, src, dst_stream, dst, size) result(code)
+    type(c_ptr), intent(in) :: engine, src, dst
+    type(c_ptr), intent(in), optional :: src_stream, dst_stream
+    integer(c_size_t), intent(in) :: size
+    code = clferry_copy_cuda_c(engine, or_null(src_stream), src, or_null(dst_stream), dst, size)
+  end function
+
+  integer(c_int) function clferry_copy_from_cuda(engine, src_stream, src, dst_queue, dst, dst_offset, size) result(code)
+    type(c_ptr), intent(in) :: engine, src, dst_queue, dst
+    type(c_ptr), intent(in), optional :: src_stream
+    integer(c_size_t), intent(in) :: dst_offset, size
+    code = clferry_copy_from_cuda_c(engine, or_null(src_stream), src, dst_queue, dst, dst_offset, size)
+  end function
+
+  integer(c_int) function clferry_copy_to_cuda(engine, src_queue, src, src_offset, dst_stream, dst, size) result(code)
+    type(c_ptr), intent(in) :: engine, src_queue, src, dst
+    type(c_ptr), intent(in), optional :: dst_stream
+    integer(c_size_t), intent(in) :: src_offset, size
+    code = clferry_copy_to_cuda_c(engine, src_queue, src, src_offset, or_null(dst_stream), dst, size)
+  end function
+
+  type(c_ptr) function or_null(handle)
+    type(c_ptr), intent(in), optional :: handle
+    or_null = c_null_ptr
+    if (present(handle)) or_null = handle
   end function
 
   function text_at(start) result(text)

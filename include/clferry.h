@@ -252,16 +252,21 @@ cl_int clferry_all_to_all(clferry_engine *engine,
 #define CLFERRY_UINT64 4
 #define CLFERRY_FLOAT 5
 #define CLFERRY_DOUBLE 6
+/* These two are combined in single precision, and rounded once, to the nearest even value. */
+#define CLFERRY_FLOAT16 7
+#define CLFERRY_BFLOAT16 8
 
 /* The values of `operation`. Integers wrap around, and in a minimum or maximum a NaN loses to any number. */
 #define CLFERRY_SUM 11
 #define CLFERRY_PRODUCT 12
 #define CLFERRY_MIN 13
 #define CLFERRY_MAX 14
+/* The sum, divided by the number of ranks. It refuses integers. */
+#define CLFERRY_MEAN 15
 
 /* Combines sources of `length` elements, element by element and from the first rank to the last, so a
- * rerun gives the same bits. An OpenCL device computes the result, so at least one place must be on
- * one. The destination may be host memory, as a dot product would want. */
+ * rerun gives the same bits. A device computes the result, so at least one place must be an OpenCL
+ * buffer, or an SVM or CUDA pointer. The destination may be host memory, as a dot product would want. */
 cl_int clferry_reduce(clferry_engine *engine, const clferry_place srcs[], const clferry_place *dst,
     size_t count, size_t length, cl_uint data_type, cl_uint operation);
 
@@ -301,7 +306,30 @@ cl_int clferry_exchange_add_rect(clferry_exchange *exchange,
 cl_int clferry_exchange_add_image(clferry_exchange *exchange,
     const clferry_rect *src, const clferry_rect *dst, const size_t region[3]);
 
-/* A grid of cells that is cut into blocks, usually one for each device. Each block's buffer holds its
+/* Cells of a grid, in global coordinates. It is empty if a size is 0, so an unused axis has size 1. */
+typedef struct clferry_box {
+    cl_long origin[3];
+    size_t size[3];
+} clferry_box;
+
+typedef struct clferry_block {
+    clferry_place place;
+    clferry_box stored; /* the cells in memory, first axis fastest, with ghost cells and padding */
+    clferry_box owned;  /* the cells of which this block is the source; may be empty */
+    clferry_box wanted; /* the cells to fill, apart from its own; may be empty */
+} clferry_block;
+
+/* Adds the moves that fill each wanted cell from the block that owns it. A cell that no block owns is left
+ * alone. That describes the halos of any decomposition, and a transpose is blocks that only own with blocks
+ * that only want. `cell_size` is in bytes.
+ *
+ * `period` is NULL or three numbers; along an axis with one above 0, coordinates wrap around, as often as
+ * needed. Without `corners`, a block that owns cells gets only those outside `owned` along exactly one axis.
+ * A cell with two owners, or an owned or wanted cell outside `stored`, gives CL_INVALID_VALUE. */
+cl_int clferry_exchange_add_blocks(clferry_exchange *exchange, const clferry_block blocks[], size_t count,
+    size_t cell_size, const size_t period[3], cl_bool corners);
+
+/* A short way to make blocks: a grid that is cut evenly, usually once for each device. Each block's buffer holds its
  * own cells with `halo` ghost cells on both sides. The first axis varies fastest, both among the cells
  * and in the numbering of the blocks. The fields that an initialiser leaves out mean "none":
  *
@@ -336,7 +364,9 @@ cl_int clferry_exchange_start(clferry_exchange *exchange);
 /* Ends a run in the app's queues, in place of the wait. When it returns, all later commands in the queues
  * and streams that the exchange names see the result and may overwrite the sources, and host ends are the
  * app's again. The last writes may still be queued, and the exchange can be started again at once.
- * A failure of those writes comes from its next start, join or wait. */
+ * A failure of those writes comes from its next start, join or wait.
+ *
+ * If CLFERRY_ROUTE_STAGED is forced, two queues of one context count as two contexts, here and in the start. */
 cl_int clferry_exchange_join(clferry_exchange *exchange);
 
 /* Returns when the latest run has ended, its queued writes too, with its result. After a failure the

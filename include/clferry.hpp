@@ -42,6 +42,8 @@ using Size = std::array<size_t, 3>;
 using Place = clferry_place;
 using Rect = clferry_rect;
 using Piece = clferry_piece;
+using Box = clferry_box;
+using Block = clferry_block;
 
 // A byte of a cl::Buffer, or a cl::Image.
 inline Place place(const cl::CommandQueue &queue, const cl::Memory &memory, size_t offset = 0) {
@@ -72,6 +74,11 @@ template <> struct DataType<cl_long> { enum { value = CLFERRY_INT64 }; };
 template <> struct DataType<cl_ulong> { enum { value = CLFERRY_UINT64 }; };
 template <> struct DataType<cl_float> { enum { value = CLFERRY_FLOAT }; };
 template <> struct DataType<cl_double> { enum { value = CLFERRY_DOUBLE }; };
+// These two stand for the halves, which C++11 has no types for.
+struct Float16 { cl_ushort bits; };
+struct BFloat16 { cl_ushort bits; };
+template <> struct DataType<Float16> { enum { value = CLFERRY_FLOAT16 }; };
+template <> struct DataType<BFloat16> { enum { value = CLFERRY_BFLOAT16 }; };
 
 class Engine {
 public:
@@ -207,6 +214,10 @@ public:
 
     void add_image(const Rect &src, const Rect &dst, const Size &region) {
         check(clferry_exchange_add_image(get(), &src, &dst, region.data()));
+    }
+
+    void add_blocks(const std::vector<Block> &blocks, size_t cell_size, const Size &period = Size(), bool corners = false) {
+        check(clferry_exchange_add_blocks(get(), blocks.data(), blocks.size(), cell_size, period.data(), corners));
     }
 
     void add_halos(const clferry_grid &grid, size_t cell_size, const std::vector<Place> &blocks) {

@@ -91,6 +91,38 @@ module clferry_mpi
       type(clferry_status), intent(out), optional :: status
     end function
 
+    integer(c_int) function clferry_request_wait_all(requests, count, statuses) bind(c)
+      import
+      type(c_ptr), intent(inout) :: requests(*)
+      integer(c_size_t), value :: count
+      type(clferry_status), intent(out), optional :: statuses(*)
+    end function
+
+    integer(c_int) function clferry_request_wait_any(requests, count, index, status) bind(c)
+      import
+      type(c_ptr), intent(inout) :: requests(*)
+      integer(c_size_t), value :: count
+      integer(c_size_t), intent(out) :: index
+      type(clferry_status), intent(out), optional :: status
+    end function
+
+    integer(c_int) function clferry_probe(comm, rank, tag, status, size) bind(c)
+      import
+      type(c_ptr), value :: comm
+      integer(c_int), value :: rank, tag
+      type(clferry_status), intent(out), optional :: status
+      integer(c_size_t), intent(out), optional :: size
+    end function
+
+    integer(c_int) function clferry_iprobe(comm, rank, tag, found, status, size) bind(c)
+      import
+      type(c_ptr), value :: comm
+      integer(c_int), value :: rank, tag
+      integer(c_int), intent(out) :: found
+      type(clferry_status), intent(out), optional :: status
+      integer(c_size_t), intent(out), optional :: size
+    end function
+
     integer(c_int) function clferry_exchange_add_send(exchange, comm, src, region, rank, tag) &
         bind(c)
       import
@@ -107,6 +139,16 @@ module clferry_mpi
       type(clferry_rect), intent(in) :: dst
       integer(c_size_t), intent(in) :: region(3)
       integer(c_int), value :: rank, tag
+    end function
+
+    integer(c_int) function clferry_exchange_add_rank_blocks(exchange, comm, blocks, count, &
+        cell_size, period, corners, tag) bind(c)
+      import
+      type(c_ptr), value :: exchange, comm
+      type(clferry_block), intent(in) :: blocks(*)
+      integer(c_size_t), value :: count, cell_size
+      integer(c_size_t), intent(in), optional :: period(3)
+      integer(c_int), value :: corners, tag
     end function
 
     integer(c_int) function clferry_comm_block(comm, grid, origin, size) bind(c)

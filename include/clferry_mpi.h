@@ -82,6 +82,20 @@ cl_int clferry_request_wait(clferry_request *request, clferry_status *status);
 /* Sets *ended to whether it has ended, without waiting. If so, this counts as the wait. */
 cl_int clferry_request_test(clferry_request *request, cl_bool *ended, clferry_status *status);
 
+/* Waits for all `count` requests, frees them and sets them to NULL, even if some fail. It returns the first
+ * failure. Entries that are NULL are skipped. `statuses` is NULL, or has `count` entries. */
+cl_int clferry_request_wait_all(clferry_request *requests[], size_t count, clferry_status statuses[]);
+
+/* The same for the first of them to end, whose position it puts in *index. That is `count` if all are NULL. */
+cl_int clferry_request_wait_any(clferry_request *requests[], size_t count, size_t *index, clferry_status *status);
+
+/* Waits until a message that no receive has met is there, and gives its rank, its tag and its size. The next
+ * receive with that rank and tag gets this message. `size` may be NULL. MPI_PROC_NULL gives size 0 at once. */
+cl_int clferry_probe(clferry_comm *comm, int rank, int tag, clferry_status *status, size_t *size);
+
+/* The same without waiting. It sets *found to whether there is such a message. */
+cl_int clferry_iprobe(clferry_comm *comm, int rank, int tag, cl_bool *found, clferry_status *status, size_t *size);
+
 /* ---- Exchanges ----
  *
  * An exchange may mix local moves with pieces that it sends and receives. At each step it sends one run
@@ -102,6 +116,12 @@ cl_int clferry_exchange_add_send(clferry_exchange *exchange, clferry_comm *comm,
 
 cl_int clferry_exchange_add_recv(clferry_exchange *exchange, clferry_comm *comm,
     const clferry_rect *dst, const size_t region[3], int rank, int tag);
+
+/* As clferry_exchange_add_blocks, among the blocks of all ranks, of which there may be 1,048,576. All ranks call
+ * this, each with its own blocks, which may be none. If the blocks do not fit together, or the other arguments
+ * differ between ranks, all get CL_INVALID_VALUE. If any rank fails, nothing is added on any. */
+cl_int clferry_exchange_add_rank_blocks(clferry_exchange *exchange, clferry_comm *comm,
+    const clferry_block blocks[], size_t count, size_t cell_size, const size_t period[3], cl_bool corners, int tag);
 
 /* As clferry_grid_block, for this rank's block. A Cartesian communicator gives the grid's `blocks` and
  * `periodic`: its first dimension is the grid's first axis. In any other, rank i has block i. */

@@ -6,7 +6,7 @@
 /* Runs over this work-item's share of `count` parts, of which `lanes` work-items copy each. That is at most
  * one part, unless the driver has to keep to one size of grid. */
 #define FOR_OWN_PARTS(index)                                                  \
-    uint teams = get_global_size(0) / lanes;                                  \
+    uint teams = (uint)get_global_size(0) / lanes;                            \
     uint share = (count + teams - 1) / teams;                                 \
     uint own_first = (uint)get_global_id(0) / lanes * share;                  \
     for (uint index = own_first; index < min(count, own_first + share); index++)
@@ -41,22 +41,19 @@ void copy_bytes(global uchar *to, global const uchar *from, uint len, uint lane,
     }
 }
 
-void move(global uchar *packed, global uchar *own, uint len, uint unpack, uint lanes)
-{
-    copy_bytes(unpack ? own : packed, unpack ? packed : own, len, get_global_id(0) % lanes, lanes);
-}
-
 /* Rows of `width` bytes, `height` of them to a slice. Each row is cut into parts of at most `longest`
  * bytes, and there are `count` parts in all. */
-kernel void move_rows(global uchar *packed, uint unpack, uint lanes, uint count,
-                      global uchar *own, ulong offset, uint width, uint height,
-                      ulong row_pitch, ulong slice_pitch, uint longest)
+kernel void move_rows(uint lanes, uint count, uint width, uint height, uint longest,
+                      global const uchar *from, ulong from_offset, ulong from_row_pitch, ulong from_slice_pitch,
+                      global uchar *to, ulong to_offset, ulong to_row_pitch, ulong to_slice_pitch)
 {
-    uint parts = (width + longest - 1) / longest;
+    uint parts = (width + longest - 1) / longest, lane = (uint)get_global_id(0) % lanes;
     FOR_OWN_PARTS(index) {
         uint row = index / parts, x = index % parts * longest;
-        ulong at = offset + row / height * slice_pitch + row % height * row_pitch + x;
-        move(packed + row * width + x, own + at, min(longest, width - x), unpack, lanes);
+        uint y = row % height, z = row / height;
+        copy_bytes(to + to_offset + z * to_slice_pitch + y * to_row_pitch + x,
+                   from + from_offset + z * from_slice_pitch + y * from_row_pitch + x,
+                   min(longest, width - x), lane, lanes);
     }
 }
 
@@ -74,11 +71,13 @@ typedef struct {
 kernel void move_pieces(global uchar *packed, uint unpack, uint lanes, uint count,
                         global const piece *table, uint first, SIXTEEN(global uchar *))
 {
+    uint lane = (uint)get_global_id(0) % lanes;
     FOR_OWN_PARTS(index) {
         global uchar *buffers[] = {SIXTEEN((global uchar *))};
         ulong place = table[first + index].place;
         global uchar *own = buffers[place >> 56] + (place << 8 >> 8);
-        move(packed + table[first + index].packed, own, table[first + index].len, unpack, lanes);
+        global uchar *tight = packed + table[first + index].packed;
+        copy_bytes(unpack ? own : tight, unpack ? tight : own, table[first + index].len, lane, lanes);
     }
 }
 

@@ -28,6 +28,7 @@ FOREIGN_TYPES = {
     "cl_int": ("i32", "integer(c_int)"),
     "cl_uint": ("u32", "integer(c_int)"),
     "cl_bool": ("u32", "integer(c_int)"),
+    "cl_long": ("i64", "integer(c_int64_t)"),
     "cl_ulong": ("u64", "integer(c_int64_t)"),
     "cl_context": HANDLE,
     "cl_command_queue": HANDLE,
@@ -46,6 +47,7 @@ CONSTANT_TYPES = {
 
 # The pointers that may be NULL. Fortran makes these arguments optional.
 NULLABLE = {
+    "clferry_create_with": {"options"},
     "clferry_enqueue_copy": {"wait_list", "event"},
     "clferry_grid_block": {"origin", "size"},
     "clferry_comm_block": {"origin", "size"},
@@ -55,6 +57,44 @@ NULLABLE = {
     "clferry_sendrecv": {"status"},
     "clferry_request_wait": {"status"},
     "clferry_request_test": {"status"},
+    "clferry_request_wait_all": {"statuses"},
+    "clferry_request_wait_any": {"status"},
+    "clferry_probe": {"status", "size"},
+    "clferry_iprobe": {"status", "size"},
+    "clferry_exchange_add_blocks": {"period"},
+    "clferry_exchange_add_rank_blocks": {"period"},
+}
+
+
+# Fortran's module wraps these, and each call that returns a text: they give a text in an argument, or
+# take a handle by value that may be NULL.
+WRAPPED = {
+    "clferry_alloc",
+    "clferry_copy_cuda",
+    "clferry_copy_from_cuda",
+    "clferry_copy_to_cuda",
+    "clferry_exchange_report",
+    "clferry_feed_create",
+}
+
+# The codes of OpenCL's that clferry itself returns. A driver's error keeps its own code.
+CODES = {
+    "CL_SUCCESS": 0,
+    "CL_DEVICE_NOT_FOUND": -1,
+    "CL_MEM_OBJECT_ALLOCATION_FAILURE": -4,
+    "CL_OUT_OF_RESOURCES": -5,
+    "CL_OUT_OF_HOST_MEMORY": -6,
+    "CL_MEM_COPY_OVERLAP": -8,
+    "CL_IMAGE_FORMAT_MISMATCH": -9,
+    "CL_EXEC_STATUS_ERROR_FOR_EVENTS_IN_WAIT_LIST": -14,
+    "CL_INVALID_VALUE": -30,
+    "CL_INVALID_DEVICE": -33,
+    "CL_INVALID_CONTEXT": -34,
+    "CL_INVALID_COMMAND_QUEUE": -36,
+    "CL_INVALID_MEM_OBJECT": -38,
+    "CL_INVALID_EVENT_WAIT_LIST": -57,
+    "CL_INVALID_OPERATION": -59,
+    "CL_INVALID_BUFFER_SIZE": -61,
 }
 
 
@@ -197,8 +237,7 @@ def fortran_interface(function: Function, structs: set[str]) -> list[str]:
     kind = "subroutine" if is_subroutine else "function"
     result = "" if is_subroutine else fortran_type(function.result, structs)[0] + " "
     name, binding = function.name, "bind(c)"
-    # The module wraps these in functions that return Fortran's own strings.
-    if function.result.base == "char":
+    if function.result.base == "char" or name in WRAPPED:
         name, binding = f"{name}_c", f"bind(c, name='{name}')"
     names = ", ".join(parameter.name for parameter in function.parameters)
     heading = textwrap.wrap(f"{result}{kind} {name}({names}) {binding}", 96)
@@ -209,6 +248,7 @@ def fortran_interface(function: Function, structs: set[str]) -> list[str]:
         if pointers or parameter.length is not None:
             is_input = parameter.is_const and parameter.base != "char"
             passing = "intent(in)" if is_input else "intent(out)"
+            passing = "intent(inout)" if parameter.name == "requests" else passing
         if parameter.name in NULLABLE.get(function.name, ()):
             passing += ", optional"
         alike = declared.setdefault(f"{type_name}, {passing}", [])
@@ -257,6 +297,7 @@ def main(arguments: list[str]) -> None:
         "src/ffi/prototypes.rs": rust_prototypes(local),
         "src/ffi/mpi/prototypes.rs": rust_prototypes(mpi),
     }
+    local.constants = {name: ("cl_int", value) for name, value in CODES.items()} | local.constants
     for path, header in ("include/clferry.f90", local), ("include/clferry_mpi.f90", mpi):
         texts[path] = with_section(path, fortran_declarations(header, structs))
     stale = [path for path, text in texts.items() if (ROOT / path).read_text() != text]

@@ -45,6 +45,7 @@ pub mod untyped;
 mod wire;
 
 pub use crate::api::batch::{Batch, PreparedBatch};
+pub use crate::api::block::Block;
 pub use crate::api::buffer::{AnyBuffer, Buffer, Endpoint, HostBuffer};
 pub use crate::api::device::{Device, Placement};
 pub use crate::api::engine::{Calibration, Engine, EngineBuilder, Estimate, find};
@@ -56,11 +57,13 @@ pub use crate::base::error::{BoxError, Error, Result};
 pub use crate::driver::info::{DeviceInfo, DeviceKind};
 pub use crate::driver::list::devices;
 pub use crate::interop::{Enqueued, Queue, RawEnd};
-pub use crate::ops::collective::{Group, Number, Reduction};
+pub use crate::ops::collective::{Group, Number};
 pub use crate::ops::feed::Feed;
 #[cfg(feature = "mpi")]
 pub use crate::ops::mpi;
 pub use crate::ops::replica::{Replica, ReplicaCounters};
+pub use crate::planner::arithmetic::Reduction;
+pub use crate::planner::blocks::Cells;
 pub use crate::planner::compression::Compression;
 pub use crate::planner::halo::{Decomposition, GridBlock};
 pub use crate::planner::rect::Grid;

@@ -7,6 +7,7 @@ Either end may be an array of PyOpenCL, NumPy, CuPy, PyTorch, JAX or Numba, on a
 """
 
 from . import _native
+from ._blocks import ArrayBlock, Block, Grid
 from ._collectives import (
     all_gather,
     all_reduce,
@@ -19,9 +20,9 @@ from ._collectives import (
 )
 from ._engine import Device, Settings, configure, devices, settings
 from ._errors import CancelledError, DriverError, Error, LayoutError
-from ._exchange import Block, Exchange, Grid
+from ._exchange import Exchange
 from ._memory import pinned_empty, to_device, to_host
-from ._mpi import Communicator, Request, Status
+from ._mpi import Communicator, Probed, Request, Status
 from ._opencl import with_queue
 from ._prefetch import prefetch
 from ._running import Report
@@ -30,6 +31,7 @@ from ._transfer import Transfer, copy, copy_async
 __version__: str = _native.VERSION
 
 __all__ = [
+    "ArrayBlock",
     "Block",
     "CancelledError",
     "Communicator",
@@ -39,6 +41,7 @@ __all__ = [
     "Exchange",
     "Grid",
     "LayoutError",
+    "Probed",
     "Report",
     "Request",
     "Settings",

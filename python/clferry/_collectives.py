@@ -15,8 +15,8 @@ from ._errors import LayoutError
 from ._running import Running
 
 # The C API's constants, which count from 1 and from 11.
-_TYPES = ("int32", "uint32", "int64", "uint64", "float32", "float64")
-_OPERATIONS = ("sum", "product", "min", "max")
+_TYPES = ("int32", "uint32", "int64", "uint64", "float32", "float64", "float16", "bfloat16")
+_OPERATIONS = ("sum", "product", "min", "max", "mean")
 
 
 def ends_of(srcs: Sequence[Any], dsts: Sequence[Any]) -> tuple[list[End], list[End]]:
@@ -120,9 +120,10 @@ def _combine(name: str, srcs: Sequence[Any], dsts: Sequence[Any], operation: str
 
 
 def reduce(srcs: Sequence[Any], dst: Any, operation: str = "sum") -> None:
-    """Combines `srcs` into `dst`, element by element, by "sum", "product", "min" or "max".
+    """Combines `srcs` into `dst`, element by element, by "sum", "product", "min", "max" or "mean".
 
-    An OpenCL device computes the result, so at least one array must be PyOpenCL's.
+    A device computes the result, so at least one array must be on one. Halves are combined in single
+    precision, and rounded once.
     """
     _combine("reduce", srcs, [dst], operation)
 

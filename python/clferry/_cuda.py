@@ -37,12 +37,14 @@ def describe(array: Any, interface: dict[str, Any]) -> End:
     strides = interface.get("strides") or tight_strides(shape, size)
     stream, kept = interface.get("stream"), None
     catch_up: Callable[[], None] = functools.partial(_follow_new_stream, array, stream)
+    is_in_first_stream = functools.partial(_names_stream, array, stream)
     if stream is None:
         kept = _follow_unnamed_stream(array, address)
     elif isinstance(array, loaded_class("cupy", "ndarray")):
         # CuPy's arrays name the current stream, and do not keep it alive.
         kept = sys.modules["cupy"].cuda.get_current_stream()
         catch_up = functools.partial(_follow_cupy_stream, kept)
+        is_in_first_stream = functools.partial(_is_cupys_current_stream, kept)
     return End(
         array,
         (array, kept),
@@ -54,6 +56,7 @@ def describe(array: Any, interface: dict[str, Any]) -> End:
         is_read_only,
         fields=fields,
         catch_up=catch_up,
+        is_in_first_stream=is_in_first_stream,
     )
 
 
@@ -62,6 +65,14 @@ def _is_cuda_memory(array: Any, address: int) -> bool:
     if hasattr(array, "__dlpack_device__"):
         return array.__dlpack_device__()[0] not in _ROCM
     return address == 0 or _attribute(address, _MEMORY_TYPE) != 0
+
+
+def _names_stream(array: Any, first: int | None) -> bool:
+    return first is not None and array.__cuda_array_interface__.get("stream") == first
+
+
+def _is_cupys_current_stream(first: Any) -> bool:
+    return bool(sys.modules["cupy"].cuda.get_current_stream(first.device_id).ptr == first.ptr)
 
 
 def _follow_cupy_stream(first: Any) -> None:

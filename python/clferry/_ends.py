@@ -36,6 +36,8 @@ class End:
     """An element's own bytes, if the rest may belong to other fields of a record."""
     catch_up: Callable[[], None] | None = None
     """Makes the place's stream follow the array's work, which may be in another stream by now."""
+    is_in_first_stream: Callable[[], bool] | None = None
+    """Whether the array's next work is known to go into the place's stream."""
 
     @property
     def size(self) -> int:

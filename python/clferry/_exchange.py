@@ -1,102 +1,14 @@
-"""Moves that are described once and made at every step, and the grids whose halos they fill."""
+"""Moves that are described once and made at every step."""
 
-import dataclasses
-import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from . import _moves, _native
+from . import _moves
+from ._blocks import ArrayBlock, Grid, Period, describe_blocks, describe_halos
 from ._describe import describe
 from ._ends import End
-from ._errors import LayoutError
 from ._mpi import Communicator, rectangles
 from ._running import Report, Running
-
-
-class Block(NamedTuple):
-    """One block of a `Grid`."""
-
-    cells: tuple[slice, ...]
-    """Where its own cells lie in the whole grid."""
-    interior: tuple[slice, ...]
-    """Where they lie in the block's array."""
-    shape: tuple[int, ...]
-    """The shape of the block's array, with its halo."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Grid:
-    """A grid of one to three dimensions that is cut into blocks, usually one for each device.
-
-    Each block's array is in C order, and has `halo` ghost cells on both sides of each axis. `halo`
-    and `periodic` are one value for all axes, or one for each. Where an axis does not divide evenly,
-    its first blocks get one cell more. With `corners`, the halo's edges and corners are filled too.
-    """
-
-    shape: Sequence[int]
-    blocks: Sequence[int]
-    halo: int | Sequence[int] = 1
-    periodic: bool | Sequence[bool] = False
-    corners: bool = False
-
-    @classmethod
-    def over(
-        cls, comm: Any, shape: Sequence[int], halo: int | Sequence[int] = 1, corners: bool = False
-    ) -> "Grid":
-        """A grid with a block for each rank of mpi4py's Cartesian `comm`. A rank's is `grid[rank]`."""
-        return cls(shape, comm.dims, halo, [bool(wraps) for wraps in comm.periods], corners)
-
-    def __post_init__(self) -> None:
-        if not 1 <= len(self.shape) <= 3:
-            raise ValueError(f"a grid has one to three dimensions, not {len(self.shape)}")
-        if min(*self.shape, *self._per_axis(self.blocks)) < 1 or min(self._per_axis(self.halo)) < 0:
-            raise ValueError(f"sizes must be positive, and the halo not negative, in {self}")
-        self[0]
-
-    def _per_axis(self, value: int | Sequence[int]) -> list[int]:
-        values = list(value) if isinstance(value, Sequence) else [value] * len(self.shape)
-        if len(values) != len(self.shape):
-            raise ValueError(f"{value} does not have a value for each axis of {self.shape}")
-        return [int(value) for value in values]
-
-    def _native(self) -> tuple[list[int], list[int], list[int], list[int], int]:
-        """The C API has the fastest axis first."""
-        size, blocks, halo, periodic = (
-            [*self._per_axis(value)[::-1], absent, absent][:3]
-            for value, absent in (
-                (self.shape, 1),
-                (self.blocks, 1),
-                (self.halo, 0),
-                (self.periodic, 0),
-            )
-        )
-        return size, blocks, halo, periodic, int(self.corners)
-
-    def __len__(self) -> int:
-        return math.prod(self.blocks)
-
-    def __getitem__(self, number: int) -> Block:
-        """Blocks are numbered in C order, as the ranks of a Cartesian communicator are."""
-        found = _native.grid_block(self._native(), range(len(self))[number])
-        origin, size = (values[: len(self.shape)][::-1] for values in found)
-        axes = list(zip(origin, size, self._per_axis(self.halo), strict=True))
-        return Block(
-            tuple(slice(start, start + count) for start, count, _ in axes),
-            tuple(slice(halo, halo + count) for _, count, halo in axes),
-            tuple(count + 2 * halo for _, count, halo in axes),
-        )
-
-
-def cell_size(end: End, block: Block) -> int:
-    """The bytes of a cell of a block's array, whose further axes are a cell's components."""
-    _moves.as_whole_destination(end)
-    if end.shape[: len(block.shape)] != block.shape:
-        raise ValueError(
-            f"an array of the shape {end.shape} was given for a block of {block.shape}"
-        )
-    if end.image is not None or not end.is_contiguous():
-        raise LayoutError("a block's array must be contiguous, in C order")
-    return end.item_size * math.prod(end.shape[len(block.shape) :])
 
 
 class Exchange:
@@ -120,18 +32,27 @@ class Exchange:
         self._running.hold(*ends)
         _moves.add(self._running.native, *ends)
 
+    def add_blocks(
+        self, blocks: Sequence[ArrayBlock], period: Period = None, corners: bool = False
+    ) -> None:
+        """Adds the copies that fill each wanted cell from the block that owns it, if one does.
+
+        `period` is one value for all axes, or one for each. Along an axis with a period above 0,
+        coordinates wrap around. Without `corners`, a block that owns cells gets only those that lie
+        outside its own along exactly one axis. Blocks that only own, with blocks that only want,
+        make a transpose.
+        """
+        ends, field, described = describe_blocks(blocks, period, corners)
+        self._running.hold(*ends)
+        self._running.native.add_blocks(field, described)
+
     def add_halos(self, grid: Grid, arrays: Sequence[Any]) -> None:
         """Adds the copies that fill the halos of one field, which has an array for each block."""
         if len(arrays) != len(grid):
             raise ValueError(f"{len(arrays)} arrays were given for a grid of {len(grid)} blocks")
-        ends = [describe(array) for array in arrays]
-        sizes = {cell_size(end, grid[number]) for number, end in enumerate(ends)}
-        for end in ends:
-            _moves.require_same_type(ends[0], end)
-        if len(sizes) > 1:
-            raise ValueError("the blocks' cells differ in their components")
+        ends, cell, memories = describe_halos(grid, dict(enumerate(arrays)))
         self._running.hold(*ends)
-        self._running.native.add_halos(grid._native(), sizes.pop(), [end.place for end in ends])
+        self._running.native.add_halos(grid._native(), cell, memories)
 
     def add_send(self, comm: Communicator, src: Any, dest: int, tag: int = 0) -> None:
         """Adds an array or a view that is sent to the rank `dest`, with its elements in C order.
@@ -155,14 +76,38 @@ class Exchange:
             add(comm._native, rectangle, rank, tag)
             self._running.use_comm(comm._native)
 
+    def add_rank_blocks(
+        self,
+        comm: Communicator,
+        blocks: Sequence[ArrayBlock],
+        period: Period = None,
+        corners: bool = False,
+        tag: int = 0,
+    ) -> None:
+        """As `add_blocks`, among the blocks of all ranks.
+
+        Every rank calls this with its own blocks, which may be none. If any rank fails, all raise
+        an error, and nothing is added.
+        """
+        try:
+            ends, field, described = describe_blocks(blocks, period, corners)
+        except Exception:
+            comm._native.refuse_collective()
+            raise
+        self._running.hold(*ends)
+        self._running.native.add_rank_blocks(comm._native, (field, described, tag))
+        self._running.use_comm(comm._native)
+
     def add_rank_halos(self, comm: Communicator, grid: Grid, array: Any, tag: int = 0) -> None:
-        """Adds all that fills the halo of one field. `array` is this rank's block, `grid[comm.rank]`."""
+        """Adds all that fills the halo of one field. `array` is this rank's block, `grid[comm.rank]`.
+
+        The ranks' arrays are all in C order, or all in Fortran order.
+        """
         if len(grid) != comm.size:
             raise ValueError(f"a grid of {len(grid)} blocks does not fit {comm.size} ranks")
-        end = describe(array)
-        size = cell_size(end, grid[comm.rank])
-        self._running.hold(end)
-        self._running.native.add_rank_halos(comm._native, grid._native(), size, end.place, tag)
+        ends, cell, memories = describe_halos(grid, {comm.rank: array})
+        self._running.hold(*ends)
+        self._running.native.add_rank_halos(comm._native, grid._native(), cell, memories[0], tag)
         self._running.use_comm(comm._native)
 
     def _catch_up(self) -> None:
@@ -181,7 +126,12 @@ class Exchange:
         still be queued, and the exchange can be started again at once. If those writes fail, its
         next `start`, `join` or `wait` raises.
         """
-        self._running.join()
+        # A join orders only the streams that were current when the arrays were added.
+        checks = {end.is_in_first_stream for end in self._running.ends if end.is_in_first_stream}
+        if all(is_in_first_stream() for is_in_first_stream in checks):
+            self._running.join()
+        else:
+            self._running.wait(None)
 
     def wait(self, timeout: float | None = None) -> Report:
         """Waits for the latest run, as `Transfer.wait` does."""

@@ -5,7 +5,7 @@ import importlib
 import itertools
 import math
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 from . import _collectives, _moves, _native
@@ -28,6 +28,14 @@ class Status(NamedTuple):
     tag: int
     route: str
     link_bytes: int
+
+
+class Probed(NamedTuple):
+    """A message that waits for its receive."""
+
+    rank: int
+    tag: int
+    bytes: int
 
 
 class Request:
@@ -61,6 +69,21 @@ class Request:
         """Whether the message has ended, even if it failed."""
         self._poll(0)
         return self._outcome is not None
+
+    @staticmethod
+    def wait_all(requests: Iterable["Request"]) -> list[Status]:
+        """Waits for all of the requests, even if some fail, and then raises the first error."""
+        requests = list(requests)
+        for request in requests:
+            request._poll(math.inf)
+        return [request.wait() for request in requests]
+
+    @staticmethod
+    def wait_any(requests: Sequence["Request"]) -> int:
+        """Gives the position of the first request to end, whose `wait` then returns at once."""
+        if not requests:
+            raise ValueError("there is no request to wait for")
+        return _native.Request.first_to_end([request._native for request in requests])
 
 
 def rectangles(end: End) -> Iterator[tuple[tuple[Place, Sequence[int], int, int], Sequence[int]]]:
@@ -146,8 +169,22 @@ class Communicator:
 
     def _incoming(self, dst: Any, source: int | None, tag: int | None) -> _MessageEnd:
         end = _contiguous(dst, True)
+        return end.place, end.nbytes, *self._pattern(source, tag), end.storage
+
+    def _pattern(self, source: int | None, tag: int | None) -> tuple[int, int]:
         source = self._mpi.ANY_SOURCE if source is None else source
-        return end.place, end.nbytes, source, self._mpi.ANY_TAG if tag is None else tag, end.storage
+        return source, self._mpi.ANY_TAG if tag is None else tag
+
+    def probe(self, source: int | None = None, tag: int | None = None) -> Probed:
+        """Waits for a message that no receive has met. The next with its rank and tag gets it."""
+        found = self._native.probe(*self._pattern(source, tag), math.inf)
+        assert found is not None
+        return Probed(*found)
+
+    def iprobe(self, source: int | None = None, tag: int | None = None) -> Probed | None:
+        """As `probe`, without waiting."""
+        found = self._native.probe(*self._pattern(source, tag), 0)
+        return found and Probed(*found)
 
     def isend(self, src: Any, dest: int, tag: int = 0) -> Request:
         """Starts to send. `dest` may be MPI.PROC_NULL."""
@@ -207,7 +244,7 @@ class Communicator:
         self._collective("all_to_all", src, dst)
 
     def all_reduce(self, src: Any, dst: Any, operation: str = "sum") -> None:
-        """Combines all ranks' sources by "sum", "product", "min" or "max", into each destination."""
+        """Combines all ranks' sources by "sum", "product", "min", "max" or "mean", in each `dst`."""
         self._collective("all_reduce", src, dst, operation)
 
 

@@ -58,7 +58,7 @@ def describe(tensor: Any) -> End:
         raise LayoutError(
             "the tensor does not hold its plain values; call to_dense(), dequantize(), resolve_conj() or resolve_neg()"
         )
-    catch_up = None
+    catch_up, is_current = None, None
     if tensor.is_cuda and torch.version.hip:
         raise TypeError(
             "the tensor is in ROCm's memory, which CUDA cannot reach; move it to the CPU"
@@ -66,6 +66,7 @@ def describe(tensor: Any) -> End:
     elif tensor.is_cuda:
         stream = torch.cuda.current_stream(tensor.get_device())
         place, catch_up = (stream.cuda_stream, CUDA, tensor.data_ptr(), 0), _follower(stream)
+        is_current = _current_check(stream)
     elif tensor.is_cpu:
         place = (0, 0, tensor.data_ptr(), 0)
     else:
@@ -75,7 +76,7 @@ def describe(tensor: Any) -> End:
     size, shape, dtype = tensor.element_size(), tuple(tensor.shape), name_of(tensor.dtype)
     strides = [size * stride for stride in tensor.stride()]
     return _TensorEnd(
-        tensor, tensor.detach(), place, shape, strides, size, dtype, catch_up=catch_up
+        tensor, tensor.detach(), place, shape, strides, size, dtype, catch_up=catch_up, is_in_first_stream=is_current
     )
 
 
@@ -91,6 +92,11 @@ def _follower(stream: Any) -> Callable[[], None]:
             stream.wait_stream(current)
 
     return follow_current_stream
+
+
+@functools.lru_cache(maxsize=64)
+def _current_check(stream: Any) -> Callable[[], bool]:
+    return lambda: sys.modules["torch"].cuda.current_stream(stream.device_index) == stream
 
 
 def is_tensor(array: Any) -> bool:

@@ -3,14 +3,16 @@
 use std::fmt;
 use std::time::Duration;
 
+use crate::api::block::{Block, PlacedBlock, add_block_moves};
 use crate::api::buffer::extent::Extent;
 use crate::api::buffer::{Endpoint, Sealed};
 use crate::api::engine::Engine;
 use crate::api::image::ImageEnd;
 use crate::base::error::{About, Error, Result};
-use crate::core::moves::{Lifespan, Moves};
-use crate::core::{Core, exchange};
-use crate::planner::halo::{Decomposition, GridBlock, HaloMove};
+use crate::core::exchange;
+use crate::core::moves::Lifespan;
+use crate::planner::blocks::Field;
+use crate::planner::halo::Decomposition;
 use crate::planner::rect::Grid;
 use crate::schedule::Report;
 
@@ -91,7 +93,46 @@ impl Exchange {
         self.0.add(|moves| moves.add(ImageEnd::move_between(&self.0.core, [src, dst], region)?))
     }
 
-    /// Adds the moves that fill the halos of one field of a grid. `blocks` has the field's buffer for
+    /// Adds the moves that fill each wanted cell from the block that owns it. A cell that no block owns is
+    /// left alone. Blocks that only own, with blocks that only want, make a transpose.
+    ///
+    /// Along an axis whose `period` is above 0, coordinates wrap around, as often as needed. Without `corners`,
+    /// a block that owns cells gets only those that lie outside its own along exactly one axis.
+    ///
+    /// ```
+    /// use clferry::{Block, Cells};
+    /// # let engine = clferry::Engine::new()?;
+    /// # let (a, b) = (engine.open("0")?, engine.open("0")?);
+    /// // A ring of four cells is cut unevenly, and each block wants two cells after its own.
+    /// let cells = |first, count| Cells::new([first, 0, 0], [count, 1, 1]);
+    /// let (x, y) = (a.upload(&[1, 0, 0])?, b.upload(&[2, 3, 4, 0, 0])?);
+    /// let blocks = [
+    ///     Block::new(&x, cells(0, 3)).owning(cells(0, 1)).wanting(cells(0, 3)),
+    ///     Block::new(&y, cells(1, 5)).owning(cells(1, 3)).wanting(cells(1, 5)),
+    /// ];
+    /// let mut halos = engine.exchange();
+    /// halos.add_blocks(&blocks, [4, 0, 0], false)?;
+    /// halos.run()?;
+    /// assert_eq!((x.to_vec()?, y.to_vec()?), (vec![1, 2, 3], vec![2, 3, 4, 1, 2]));
+    /// # Ok::<(), clferry::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] for a cell with two owners, or an owned or wanted cell that is not stored;
+    /// [`Error::OutOfBounds`] for a buffer that is shorter than its stored cells.
+    pub fn add_blocks<T>(
+        &mut self,
+        blocks: &[Block<T>],
+        period: [usize; 3],
+        corners: bool,
+    ) -> Result<()> {
+        let blocks = Block::place_all(&self.0.core, blocks)?;
+        self.0.add(|moves| {
+            add_block_moves(moves, &Field::new(size_of::<T>(), period, corners), &blocks)
+        })
+    }
+
+    /// A short way to [`add_blocks`](Self::add_blocks), for a grid that is cut evenly. `blocks` has the field's buffer for
     /// each block, in order. Call it once for each field.
     ///
     /// ```
@@ -121,19 +162,13 @@ impl Exchange {
             )));
         }
         self.0.add(|moves| moves.check_room(grid.halo_move_count()))?;
-        let cut = |(number, (buffer, block)): (usize, (&Extent, GridBlock))| {
-            buffer
-                .slice::<T>(..block.padded.iter().product::<usize>())
+        let place = |(number, buffer): (usize, &Extent)| {
+            PlacedBlock::in_buffer::<T>(&self.0.core, buffer, grid.shape(number))
                 .about(format_args!("block {number}"))
         };
-        let blocks: Vec<_> = blocks
-            .iter()
-            .map(Sealed::extent)
-            .zip(grid.blocks())
-            .enumerate()
-            .map(cut)
-            .collect::<Result<_>>()?;
-        self.0.add(|moves| add_halo_moves(moves, &self.0.core, grid, &blocks, size_of::<T>()))
+        let blocks =
+            blocks.iter().map(Sealed::extent).enumerate().map(place).collect::<Result<Vec<_>>>()?;
+        self.0.add(|moves| add_block_moves(moves, &grid.field(size_of::<T>()), &blocks))
     }
 
     /// Starts the moves, and returns without waiting for any device.
@@ -215,24 +250,6 @@ impl Exchange {
     pub fn cancel(&self) {
         self.0.cancel();
     }
-}
-
-/// `blocks` has one extent for each block of the grid, whose cells are `element` bytes long.
-pub(crate) fn add_halo_moves(
-    moves: &mut Moves,
-    core: &Core,
-    grid: &Decomposition,
-    blocks: &[Extent],
-    element: usize,
-) -> Result<()> {
-    grid.halo_moves().try_for_each(|HaloMove { ends, size }| {
-        moves.add(Extent::rect_move(
-            core,
-            ends.map(|(block, at)| (&blocks[block], at)),
-            size,
-            element,
-        )?)
-    })
 }
 
 impl fmt::Debug for Exchange {

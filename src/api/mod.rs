@@ -1,6 +1,7 @@
 //! The public handles. They check their arguments, and leave the work to `core`.
 
 pub mod batch;
+pub mod block;
 pub mod buffer;
 pub mod device;
 pub mod engine;

@@ -4,7 +4,8 @@
 //! later steps use its terms. Nothing is acknowledged: a neighbour's message shows that it has finished
 //! the step before.
 
-use std::sync::{Arc, OnceLock};
+use std::cmp::Ordering;
+use std::sync::{Arc, Mutex, OnceLock};
 
 use cl3::error_codes::CL_INVALID_OPERATION;
 use itertools::{EitherOrBoth, Itertools};
@@ -13,7 +14,9 @@ use crate::base::direction::Direction;
 use crate::base::error::{Error, Result};
 use crate::base::process;
 use crate::base::sync::lock;
-use crate::base::units::KIB;
+use crate::base::units::{KIB, MIB};
+use crate::core::device_slots::DevicePath;
+use crate::driver::info::DeviceInfo;
 use crate::planner::chunks::Chunking;
 use crate::planner::compression::Compression;
 use crate::route::pipeline::join_isolated;
@@ -38,6 +41,10 @@ use crate::wire::{Rank, Tag, Wire, unexpected_packet};
 const MAX_INLINE_ON_NODE: usize = 8 * KIB;
 const MAX_INLINE_ON_NETWORK: usize = 64 * KIB;
 
+/// OpenCL's buffers reach device slots through CUDA's context, and each change of context takes 0.15 ms. For a
+/// shorter step the shared ring is faster.
+const MIN_FROM_OPENCL_TO_DEVICE_SLOTS: usize = 24 * MIB;
+
 /// The slots of one direction over the network hold at most this much. The host's own copies are the limit
 /// there, and they are up to a fifth quicker while the slots stay in its cache.
 const NETWORK_WINDOW: usize = 2 * SLOT_LEN;
@@ -45,17 +52,29 @@ const NETWORK_WINDOW: usize = 2 * SLOT_LEN;
 pub struct Channel {
     pub endpoint: Arc<Endpoint>,
     pub peer: Rank,
+    device_path: Arc<DevicePath>,
     /// Set by the exchange's first start.
     tag: OnceLock<Tag>,
     /// Why the channel takes no more steps.
     ended: OnceLock<Error>,
     /// A first step that has failed may have left these mapped, so the next offers the same.
     slots: OnceLock<Arc<SlotSet>>,
+    device_slots: Mutex<DeviceSlots>,
     /// It holds `None` for a cargo that goes inline.
     sender: OnceLock<Option<Sender>>,
     reception: OnceLock<Reception>,
     /// The neighbour's slots, if it has shared them.
     ring: OnceLock<SharedWire>,
+    neighbours_device_slots: OnceLock<SharedWire>,
+}
+
+/// A channel's slots in device memory. It never offers a second set.
+#[derive(Clone, Default)]
+enum DeviceSlots {
+    #[default]
+    Untried,
+    Offered(Arc<SlotSet>),
+    Unusable,
 }
 
 /// What this rank has set aside for the neighbour's chunks.
@@ -77,6 +96,11 @@ pub fn chunk_len(len: usize) -> usize {
     Chunking::STAGED.overlapped(len, SLOT_LEN).chunk
 }
 
+/// The tag of halos whose cells travel in Fortran's order of a NumPy array. The app's own are never negative.
+pub fn transposed_tag(tag: i32) -> i32 {
+    !tag
+}
+
 /// A short step gets slots for two, so that it never waits for the neighbour to return those of the last.
 fn slot_count(len: usize, path: Path) -> usize {
     let chunk = chunk_len(len);
@@ -85,10 +109,13 @@ fn slot_count(len: usize, path: Path) -> usize {
 }
 
 impl Channel {
-    pub fn new(endpoint: &Arc<Endpoint>, peer: Rank) -> Self {
+    pub fn new(endpoint: &Arc<Endpoint>, device_path: &Arc<DevicePath>, peer: Rank) -> Self {
         Self {
             endpoint: endpoint.clone(),
             peer,
+            device_path: device_path.clone(),
+            device_slots: Mutex::default(),
+            neighbours_device_slots: OnceLock::new(),
             tag: OnceLock::new(),
             ended: OnceLock::new(),
             slots: OnceLock::new(),
@@ -137,19 +164,18 @@ impl Channel {
         }
     }
 
+    /// The cargo's GPU, if this end would use device slots.
+    fn gpu_for(&self, cargo: &Cargo) -> Option<&'static DeviceInfo> {
+        let is_worth_it =
+            cargo.home()?.cuda().is_some() || cargo.len >= MIN_FROM_OPENCL_TO_DEVICE_SLOTS;
+        self.device_path.gpu_for(cargo).filter(|_| is_worth_it)
+    }
+
     fn goes_inline(&self, len: usize) -> bool {
         len <= if self.endpoint.shares_memory_with(self.peer) {
             MAX_INLINE_ON_NODE
         } else {
             MAX_INLINE_ON_NETWORK
-        }
-    }
-
-    /// The less direct of the paths of the two directions.
-    fn path(&self, received: Path) -> Path {
-        match self.sender.get() {
-            Some(Some(sender)) => sender.wire.path().min(received),
-            _ => received,
         }
     }
 }
@@ -170,6 +196,11 @@ impl Neighbour {
         self.cargoes.iter().map(|cargo| cargo.len).sum()
     }
 
+    /// What a step counts towards a join: each byte that it receives, and its two messages.
+    pub fn to_enqueue(&self) -> usize {
+        self.cargoes[1].len + 2
+    }
+
     /// Runs one step, and returns its path.
     pub async fn step(&self, task: &Task, lanes: &[Lane; 2]) -> Result<Path> {
         let ([outgoing, incoming], path) = (lanes, &OnceLock::new());
@@ -178,7 +209,8 @@ impl Neighbour {
                 let sent = self.send(task, outgoing).await;
                 outgoing.close(sent.as_ref().copied());
                 // The neighbour's failures show in its own message, if they concern this rank.
-                return if matches!(sent, Err(Error::Remote { .. })) { Ok(()) } else { sent };
+                let sent = if matches!(sent, Err(Error::Remote { .. })) { Ok(()) } else { sent };
+                return sent.map(|()| task.note_enqueued(1));
             }
             let received = self.receive(task, incoming).await.map(|found| _ = path.set(found));
             incoming.close(received.as_ref().copied());
@@ -189,7 +221,17 @@ impl Neighbour {
             received
         });
         first_cause(join_isolated(task, halves).await)?;
-        Ok(self.channel.path(*path.get().expect("the receive has succeeded")))
+        Ok(self.path(*path.get().expect("the receive has succeeded")))
+    }
+
+    /// The path of the direction that has more bytes, or the less direct of two that have as many.
+    fn path(&self, received: Path) -> Path {
+        let Some(Some(sender)) = self.channel.sender.get() else { return received };
+        match self.cargoes[0].len.cmp(&self.cargoes[1].len) {
+            Ordering::Greater => sender.wire.path(),
+            Ordering::Equal => sender.wire.path().min(received),
+            Ordering::Less => received,
+        }
     }
 
     async fn send(&self, task: &Task, lane: &Lane) -> Result<()> {
@@ -200,10 +242,10 @@ impl Neighbour {
                 self.channel.sender.get_or_init(|| agreed)
             }
         };
-        match sender {
-            Some(sender) => Box::pin(sender.send(task, lane, &self.cargoes[0])).await,
-            None => send_inline(task, lane, &self.cargoes[0]).await,
-        }
+        let cargo = &self.cargoes[0];
+        let Some(sender) = sender else { return send_inline(task, lane, cargo).await };
+        let route = sender.device_slots().map(|slots| self.channel.device_path.route(cargo, slots));
+        Box::pin(sender.send(task, lane, cargo, route.transpose()?.as_ref())).await
     }
 
     async fn agree_on_sending(&self, task: &Task, lane: &Lane) -> Result<Option<Sender>> {
@@ -211,6 +253,11 @@ impl Neighbour {
         let terms = handshake::request_terms(task, lane, Some(self.signature())).await?;
         if self.channel.goes_inline(cargo.len) && terms.decodable.is_empty() {
             return Ok(None);
+        }
+        if terms.path == Path::SharedDevice
+            && let Some(sender) = self.agree_on_device_slots(task, lane).await?
+        {
+            return Ok(Some(sender));
         }
         let make_slots =
             if terms.path > Path::Network { SlotSet::shareable } else { SlotSet::private };
@@ -220,7 +267,35 @@ impl Neighbour {
         let wire = handshake::host_wire(task, lane, &terms, slots, &OnceLock::new()).await?;
         *lock(&slots.descriptor) = None;
         let segments = codec::segments(cargo, &terms.decodable, self.compression, &Arc::default());
-        Ok(Some(Sender { wire, chunk, segments, device_route: None }))
+        Ok(Some(Sender { wire, chunk, segments }))
+    }
+
+    /// A sender through slots in device memory, if this end can use them and the neighbour maps them.
+    async fn agree_on_device_slots(&self, task: &Task, lane: &Lane) -> Result<Option<Sender>> {
+        let (Channel { device_path, device_slots, peer, .. }, cargo) =
+            (&*self.channel, &self.cargoes[0]);
+        let Some(gpu) = self.channel.gpu_for(cargo) else { return Ok(None) };
+        let warn = |error: &_| {
+            log::warn!(
+                "an exchange with rank {peer} does not go by {}: {error}",
+                Path::SharedDevice
+            )
+        };
+        let slots = match lock(device_slots).clone() {
+            DeviceSlots::Untried => {
+                device_path.allocate(gpu, cargo.len).inspect_err(warn).ok().map(Arc::new)
+            }
+            DeviceSlots::Offered(slots) => Some(slots),
+            DeviceSlots::Unusable => None,
+        };
+        let Some(slots) = slots else { return Ok(None) };
+        *lock(device_slots) = DeviceSlots::Offered(slots.clone());
+        if device_path.offer(task, lane, &slots).await? != Some(true) {
+            *lock(device_slots) = DeviceSlots::Unusable;
+            return Ok(None);
+        }
+        *lock(&slots.descriptor) = None;
+        Ok(Some(Sender::through_device(&slots, cargo)))
     }
 
     async fn receive(&self, task: &Task, lane: &Lane) -> Result<Path> {
@@ -235,7 +310,12 @@ impl Neighbour {
         let mut receiver = Receiver::new(task, lane);
         receiver.wires.extend(network.iter().map(|wire| wire as &dyn Wire));
         receiver.wires.extend(channel.ring.get().map(|wire| wire as &dyn Wire));
+        if let Some(wire) = channel.neighbours_device_slots.get() {
+            receiver.wires.push(wire);
+            receiver.device_route = Some(channel.device_path.route(cargo, &wire.0)?);
+        }
         receiver.stream_rooms = Some(stream_rooms);
+        task.note_enqueued(1);
         receiver.receive(cargo).await
     }
 
@@ -256,12 +336,20 @@ impl Neighbour {
         let needs_slots = !channel.goes_inline(cargo.len) || stream_rooms.len > 0;
         let network = needs_slots.then(make_slots).transpose()?.map(Arc::new).map(NetworkWire);
         let reception = channel.reception.get_or_init(|| Reception { network, stream_rooms });
-        let path = channel.endpoint.best_path_to(channel.peer).min(Path::SharedRing);
+        let takes_device_slots = channel.gpu_for(cargo).is_some();
+        let limit = if takes_device_slots { Path::SharedDevice } else { Path::SharedRing };
+        let path = channel.endpoint.best_path_to(channel.peer).min(limit);
         let terms = Terms { path, max_chunk, decodable: reception.stream_rooms.decodable(cargo) };
         lane.send(Packet::Accept(Box::new(terms)))?;
         while let Some(offer) = handshake::next_offer(task, lane).await? {
-            let mapped = handshake::map_ring(lane, &offer).map(Arc::new);
-            handshake::answer_offer(lane, Path::SharedRing, mapped, &channel.ring)?;
+            if offer.path == Path::SharedDevice && takes_device_slots {
+                let mapped = channel.device_path.map(task, lane, cargo, &offer).await?;
+                handshake::answer_offer(lane, mapped, &channel.neighbours_device_slots)?;
+            } else {
+                let mapped = handshake::map_ring(lane, &offer).map(Arc::new);
+                let mapped = handshake::usable(lane, Path::SharedRing, mapped);
+                handshake::answer_offer(lane, mapped, &channel.ring)?;
+            }
         }
         Ok(())
     }
@@ -285,6 +373,14 @@ impl Neighbour {
                     EitherOrBoth::Left(&(tag, sent)) => (tag, sent, 0),
                     EitherOrBoth::Right(&(tag, expected)) => (tag, 0, expected),
                 };
+                if sent != expected && tag < 0 {
+                    return Err(Error::Invalid(format!(
+                        "this exchange and rank {peer}'s do not match: with tag {}, rank {sender} sends {sent} bytes of \
+                         arrays in Fortran order and rank {receiver} expects {expected}. The arrays of a grid must \
+                         be in the same order on all ranks",
+                        transposed_tag(tag)
+                    )));
+                }
                 if sent != expected {
                     return Err(Error::Invalid(format!(
                         "this exchange and rank {peer}'s do not match: with tag {tag}, rank {sender} sends \

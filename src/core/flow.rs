@@ -1,16 +1,12 @@
 //! The moves of a collective that have several ends: one source, or a reduction of several, goes
 //! to some destinations.
 
-use std::sync::Arc;
-
 use crate::base::error::Result;
 use crate::base::units::{MIB, PAGE};
-use crate::core::Core;
-use crate::core::alloc::MemoryKind;
+use crate::core::reducer::Reducer;
 use crate::core::routing::Router;
-use crate::driver::cache::{Cache, Cached};
-use crate::driver::opencl::{Arg, Context, Kernel, QueueRole};
 use crate::memory::region::Region;
+use crate::planner::arithmetic::ReduceLaunch;
 use crate::planner::choice::RouteChoice;
 use crate::planner::chunks::Chunking;
 use crate::planner::route::Route;
@@ -32,35 +28,6 @@ pub struct Flow {
     pub srcs: Vec<Region>,
     pub dsts: Vec<Region>,
     pub reducer: Option<Reducer>,
-}
-
-/// Where and how several sources become one.
-#[derive(Clone)]
-pub struct Reducer {
-    pub core: Arc<Core>,
-    pub scratch: Arc<Scratch>,
-    pub kernel: Arc<Kernel>,
-    /// The size of an element.
-    pub element: usize,
-}
-
-/// The memory in which one device collects the sources of reductions.
-pub struct Scratch {
-    cache: Cache<Region>,
-    pub context: Arc<Context>,
-}
-
-impl Scratch {
-    pub fn new(context: &Arc<Context>) -> Self {
-        Self { cache: Cache::keeping(128 * MIB), context: context.clone() }
-    }
-}
-
-impl Reducer {
-    fn take_scratch(&self, len: usize) -> Result<Cached<'_, Region>> {
-        let Scratch { cache, context } = &*self.scratch;
-        cache.take(len, |len| self.core.alloc(context, len, MemoryKind::Shareable))
-    }
 }
 
 impl Flow {
@@ -88,22 +55,31 @@ impl PlannedFlow {
     /// The flow runs beside `all` the flows of its collective, and shares the pool with them.
     pub fn new(flow: &Flow, all: &[Flow], router: &mut Router<'_>) -> Result<Self> {
         let (len, parts) = (flow.len(), flow.srcs.len());
-        let slot = router
-            .core
-            .pool()
-            .max_slot_len()
-            .min((MAX_SCRATCH / parts.next_power_of_two()).max(PAGE));
-        let chunk =
-            CHUNKING.overlapped(len * all.len(), slot).chunk.min(len.next_multiple_of(PAGE));
+        let longest = (MAX_SCRATCH / parts.next_power_of_two()).max(PAGE);
+        let slot = router.core.pool().max_slot_len().min(longest);
+        // Within one CUDA context there is no link to keep busy, and each chunk costs a wait.
+        let first = &flow.srcs[0].storage;
+        let mut ends = flow.srcs.iter().chain(&flow.dsts);
+        let is_in_one_stream = flow.reducer.is_some()
+            && first.cuda().is_some()
+            && ends.all(|end| end.storage.location() == first.location());
+        let chunk = if is_in_one_stream {
+            longest
+        } else {
+            CHUNKING.overlapped(len * all.len(), slot).chunk
+        };
+        let chunk = chunk.min(len.next_multiple_of(PAGE));
         let scratch =
             flow.reducer.as_ref().map(|reducer| reducer.take_scratch(chunk * parts)).transpose()?;
         let hub = &scratch.as_deref().unwrap_or(&flow.srcs[0]).storage;
         let mut route = |src, dst| router.linear([src, dst], chunk.min(len), len);
         let collected = flow.srcs.iter().filter(|_| scratch.is_some());
+        // The scratch memory of the chunks in flight should fit in what a device keeps.
+        let depth = (CHUNKING.depth / all.len()).min(4 * longest / chunk).max(2);
         Ok(Self {
             collect: collected.map(|src| route(&src.storage, hub)).collect::<Result<_>>()?,
             spread: flow.dsts.iter().map(|dst| route(hub, &dst.storage)).collect::<Result<_>>()?,
-            chunking: Chunking { chunk, depth: (CHUNKING.depth / all.len()).max(2) },
+            chunking: Chunking { chunk, depth },
             flow: flow.clone(),
         })
     }
@@ -121,44 +97,40 @@ impl PlannedFlow {
     pub async fn run_chunk(&self, task: &Task, index: usize) -> Result<usize> {
         let bytes = self.chunking.nth(self.flow.len(), index);
         let (len, stride, parts) = (bytes.len(), self.chunking.chunk, self.flow.srcs.len());
-        let scratch = self
-            .flow
-            .reducer
-            .as_ref()
-            .map(|reducer| reducer.take_scratch(stride * parts))
-            .transpose()?;
-        let mut src = ChunkEnd::of(&self.flow.srcs[0], bytes.start);
-        if let Some((reducer, scratch)) = self.flow.reducer.as_ref().zip(scratch.as_deref()) {
-            let reads = &ReadLimit::for_moves(parts);
-            let collect = (0..parts).map(|part| {
-                let (src, dst) = (
-                    ChunkEnd::of(&self.flow.srcs[part], bytes.start),
-                    ChunkEnd::of(scratch, part * stride),
-                );
-                Chunk { task, src, dst, len, choice: &self.collect[part] }.run(reads)
-            });
-            pipeline(task, parts, collect).await?;
-            let device = scratch.storage.opencl().expect("it was allocated on a device");
-            let (queue, count) = (device.context.queue(QueueRole::Compute)?, len / reducer.element);
-            let args = [
-                Arg::Mem(&device.mem),
-                Arg::U32(count),
-                Arg::U32(parts),
-                Arg::U64(stride / reducer.element),
-            ];
-            let items = device.context.grid_for(count);
-            task.run(&queue, |commands| commands.launch(&reducer.kernel, args, items)).await?;
-            src = ChunkEnd::of(scratch, 0);
-        }
-        let to = |index: usize| Chunk {
-            task,
-            src,
-            dst: ChunkEnd::of(&self.flow.dsts[index], bytes.start),
-            len,
-            choice: &self.spread[index],
+        let to_each_destination = |src| {
+            self.flow.dsts.iter().zip(&self.spread).map(move |(dst, choice)| Chunk {
+                task,
+                src,
+                dst: ChunkEnd::of(dst, bytes.start),
+                len,
+                choice,
+            })
         };
-        spread(task, (0..self.spread.len()).map(to).collect()).await?;
-        Ok(len * (self.collect.len() + self.spread.len()))
+        let Some(reducer) = &self.flow.reducer else {
+            let src = ChunkEnd::of(&self.flow.srcs[0], bytes.start);
+            spread(task, to_each_destination(src).collect()).await?;
+            return Ok(len * self.spread.len());
+        };
+        let scratch = &*reducer.take_scratch(stride * parts)?;
+        let from_each_source = (0..parts).map(|part| Chunk {
+            task,
+            src: ChunkEnd::of(&self.flow.srcs[part], bytes.start),
+            dst: ChunkEnd::of(scratch, part * stride),
+            len,
+            choice: &self.collect[part],
+        });
+        let is_enqueued = |chunk: &Chunk<'_>| reducer.enqueues(chunk.choice.route);
+        let (before, collected): (Vec<_>, Vec<_>) = from_each_source.partition(is_enqueued);
+        let (after, others): (Vec<_>, Vec<_>) =
+            to_each_destination(ChunkEnd::of(scratch, 0)).partition(is_enqueued);
+        let (collected, reads) = (&collected, &ReadLimit::for_moves(parts));
+        pipeline(task, parts, (0..collected.len()).map(|part| collected[part].run(reads))).await?;
+        let (reduction, element) = (reducer.arithmetic.reduction, reducer.arithmetic.element());
+        let launch =
+            ReduceLaunch { reduction, count: len / element, parts, stride: stride / element };
+        reducer.run(task, scratch, launch, [&before, &after]).await?;
+        spread(task, others).await?;
+        Ok(len * (parts + self.spread.len()))
     }
 }
 

@@ -7,6 +7,8 @@ pub mod alloc;
 pub mod channel;
 mod conflicts;
 mod contexts;
+#[cfg_attr(not(feature = "cuda"), path = "no_device_slots.rs")]
+pub mod device_slots;
 pub mod exchange;
 pub mod flow;
 mod graph;
@@ -19,8 +21,10 @@ mod pinned_ends;
 pub mod plan;
 mod prepare;
 pub mod recent;
+pub mod reducer;
 pub mod reusable;
 pub mod routing;
+pub mod sample;
 mod snapshots;
 mod submit;
 

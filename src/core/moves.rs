@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 use crate::base::direction::Direction;
 use crate::base::error::{Error, Result};
 use crate::core::channel::Channel;
+use crate::core::device_slots::DevicePath;
 use crate::core::flow::Flow;
 use crate::driver::opencl;
 use crate::driver::rect::Rect;
@@ -187,25 +188,31 @@ impl Moves {
         }
     }
 
-    /// Adds all of the moves with ranks of one communicator, or none. They cannot be taken back.
-    pub fn add_rank_moves(
-        &mut self,
-        endpoint: &Arc<Endpoint>,
-        moves: &[RankMove<'_>],
-    ) -> Result<()> {
-        if !moves.is_empty() && self.channels().next().is_some_and(Channel::is_open) {
+    /// Refuses `local` more moves, and `remote` more with other ranks, if the list could not take them.
+    pub fn check_room_with_ranks(&self, local: usize, remote: usize) -> Result<()> {
+        if remote > 0 && self.channels().next().is_some_and(Channel::is_open) {
             let problem =
                 "messages cannot be added once an exchange has been started; make a new one";
             return Err(Error::bad_handle(CL_INVALID_OPERATION, problem));
         }
-        self.check_room(moves.len())?;
+        self.check_room(local.saturating_add(remote))
+    }
+
+    /// Adds all of the moves with ranks of one communicator, or none. They cannot be taken back.
+    pub fn add_rank_moves(
+        &mut self,
+        endpoint: &Arc<Endpoint>,
+        device_path: &Arc<DevicePath>,
+        moves: &[RankMove<'_>],
+    ) -> Result<()> {
+        self.check_room_with_ranks(0, moves.len())?;
         self.rank_move_count += moves.len();
         for &RankMove { storage, rect, direction, rank, tag } in moves {
             let buffer = self.position(storage, 0).buffer;
             let key = (Arc::as_ptr(endpoint).addr(), rank);
             let index = *self.rank_indices.entry(key).or_insert(self.ranks.len());
             if index == self.ranks.len() {
-                let channel = Arc::new(Channel::new(endpoint, rank));
+                let channel = Arc::new(Channel::new(endpoint, device_path, rank));
                 self.ranks.push(RankMoves { channel, items: Default::default() });
             }
             let items = Arc::make_mut(&mut self.ranks[index].items[direction.index()]);

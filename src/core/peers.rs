@@ -106,8 +106,6 @@ impl Peers {
                 .find_map(|end| ends[end].opencl()?.mem.amd_peer_obstacle())
         } else if !ends.iter().all(|end| end.suits_cuda()) {
             Some("an end's OpenCL driver is not known to share memory with CUDA")
-        } else if (0..2).any(|end| !direct[end] && !ends[end].has_kernels()) {
-            Some("the rows or pieces of a CUDA pointer cannot be packed on its device")
         } else {
             (gpus[0] != gpus[1] && ends.iter().any(pooled))
                 .then_some("an end is from a CUDA memory pool, which no probe has covered")

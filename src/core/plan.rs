@@ -11,9 +11,10 @@ use crate::core::flow::PlannedFlow;
 use crate::core::graph::PlannedGraph;
 use crate::core::moves::Move;
 use crate::core::routing::Probes;
+use crate::driver::cuda::AppStream;
 use crate::driver::opencl::Queue;
 use crate::memory::region::Region;
-use crate::memory::storage::Storage;
+use crate::memory::storage::{Storage, streams_of};
 use crate::planner::batch::PackedChunk;
 use crate::planner::choice::RouteChoice;
 use crate::planner::chunks::Chunking;
@@ -38,8 +39,11 @@ pub struct Plan {
     pub(super) moves: Stage,
     /// The steps with other ranks run beside those moves.
     pub(super) neighbours: Vec<Neighbour>,
-    /// The storages that have CUDA streams, whose earlier work each run waits for.
-    pub(super) with_streams: Vec<Arc<Storage>>,
+    /// The app's CUDA streams, whose earlier work each run follows.
+    pub(super) app_streams: Vec<AppStream>,
+    /// Set if the plan's own streams wait for those, in place of the host. It counts what a run must have
+    /// enqueued before it can be joined.
+    pub(super) to_enqueue: Option<usize>,
     /// The app's queues in which its buffers were adopted.
     pub(super) app_queues: Vec<Arc<Queue>>,
     /// The IDs of those that its commands have to use.
@@ -197,12 +201,8 @@ impl Plan {
             },
             snapshots: None,
             neighbours: Vec::new(),
-            with_streams: mv
-                .storages
-                .iter()
-                .filter(|end| !end.streams.is_empty())
-                .cloned()
-                .collect(),
+            app_streams: streams_of(&mv.storages),
+            to_enqueue: None,
             app_queues: mv.storages.iter().filter_map(|end| end.app_queue()).cloned().collect(),
             moves: Stage {
                 graph: None,
@@ -219,7 +219,7 @@ impl Plan {
         let is_plain = self.snapshots.is_none()
             && self.moves.graph.is_none()
             && self.neighbours.is_empty()
-            && self.with_streams.is_empty()
+            && self.app_streams.is_empty()
             && self.app_queues.is_empty();
         let [pipeline] = &self.moves.pipelines[..] else { return None };
         match &pipeline.steps[..] {

@@ -17,7 +17,8 @@ use crate::core::plan::{Pipeline, Plan, Stage, Step};
 use crate::core::routing::Router;
 use crate::core::{Core, conflicts, snapshots};
 use crate::driver::rect::Rect;
-use crate::memory::storage::Storage;
+use crate::memory::access::Access;
+use crate::memory::storage::{Storage, streams_of};
 use crate::planner::batch::{LONG_PIECE, LONG_PINNED_PIECE, PackedChunk, Piece};
 use crate::planner::choice::RouteChoice;
 use crate::planner::chunks::Chunking;
@@ -93,9 +94,13 @@ impl Core {
             let reason = "each of its moves stays in one context";
             return Err(Error::RouteUnavailable { route: forced.name(), reason });
         }
+        let to_enqueue = runs_in_streams(moves, &accesses)
+            .then(|| bytes + neighbours.iter().map(Neighbour::to_enqueue).sum::<usize>());
         let (route, class) = if !neighbours.is_empty() {
             (Route::Network, JobClass::Remote)
-        } else if stage.graph.as_ref().is_some_and(|graph| graph.homes.is_some()) {
+        } else if stage.graph.as_ref().is_some_and(|graph| graph.homes.is_some())
+            || to_enqueue.is_some()
+        {
             (route, JobClass::InAppQueues)
         } else {
             // Plans on the same set of devices share a class.
@@ -104,17 +109,13 @@ impl Core {
             (route, JobClass::copy(devices, u64::MAX, bytes))
         };
         let bytes = bytes + neighbours.iter().map(Neighbour::bytes).sum::<usize>();
-        let with_streams = moves.storages().filter(|storage| !storage.streams.is_empty());
         Ok(Plan {
             spec: JobSpec { operation: moves.operation.name(), route, bytes, class, accesses },
             snapshots,
             neighbours,
             moves: stage,
-            with_streams: with_streams
-                .cloned()
-                .sorted_by_key(Arc::as_ptr)
-                .dedup_by(Arc::ptr_eq)
-                .collect(),
+            app_streams: streams_of(moves.storages()),
+            to_enqueue,
             app_queues: moves.app_queues.clone(),
             required_queues: moves
                 .storages()
@@ -176,6 +177,16 @@ fn pairs(moves: &Moves) -> Vec<Pair<'_>> {
     }
     pairs.values_mut().for_each(|pair| batch::merge(&mut pair.pieces));
     pairs.into_values().collect()
+}
+
+/// Whether the moves are a step of a time loop on CUDA memory alone, which then begins behind the app's work.
+fn runs_in_streams(moves: &Moves, accesses: &[Access]) -> bool {
+    let host_space = moves.buffers[0].allocation.space;
+    moves.operation == Operation::Exchange(Lifespan::ManyRuns)
+        && moves.app_queues.is_empty()
+        && !accesses.is_empty()
+        && accesses.iter().all(|access| access.allocation.space != host_space)
+        && moves.storages().all(|storage| storage.cuda().is_some() || storage.is_address_space())
 }
 
 /// Only an exchange that lasts can make up for what a graph costs to build.
@@ -291,6 +302,14 @@ impl Router<'_> {
         let mut chunking = chunking.overlapped(total, self.core.pool().max_slot_len());
         // A chunk must not end within a pixel.
         chunking.chunk -= chunking.chunk % mv.pixel_size().unwrap_or(1);
-        self.packed(storages, ends(rect::cut(mv.rects, chunking.chunk).1(0)), mv.len(), chunking)
+        let first = ends(rect::cut(mv.rects, chunking.chunk).1(0));
+        let choice = self.packed(storages, first, mv.len(), chunking)?;
+        // CUDA's kernel copies rows to rows, with no scratch memory to fit in.
+        let is_one_kernel = choice.route == Route::Local && storages[0].cuda().is_some();
+        Ok(if is_one_kernel {
+            RouteChoice { chunking: Chunking::ON_DEVICE, ..choice }
+        } else {
+            choice
+        })
     }
 }

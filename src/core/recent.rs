@@ -9,7 +9,7 @@ use std::ffi::c_void;
 use std::sync::{Arc, Mutex};
 
 use crate::base::sync::lock;
-use crate::core::flow::Scratch;
+use crate::core::reducer::Scratch;
 use crate::driver::list::devices;
 use crate::driver::opencl::Context;
 

@@ -174,10 +174,9 @@ impl<'a> Router<'a> {
         bytes: usize,
         chunking: Chunking,
     ) -> Result<RouteChoice> {
-        first[0].kernel(Direction::Read).and(first[1].kernel(Direction::Write))?;
+        first[0].build_kernel(Direction::Read).and(first[1].build_kernel(Direction::Write))?;
         let direct = first.map(|end| end.reachable_by_peers().is_some());
         let (mut ends, tuning, forced) = self.facts(storages, direct, bytes);
-        ends.local &= storages[0].has_kernels();
         if storages.iter().any(|end| end.image().is_some_and(|image| !image.can_be_packed)) {
             (ends.local, ends.peer) = (false, None);
         }

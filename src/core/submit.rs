@@ -10,6 +10,7 @@ use crate::core::moves::Move;
 use crate::core::plan::Plan;
 use crate::driver::mark::Mark;
 use crate::route::app_queues::AppQueues;
+use crate::route::app_streams::AppStreams;
 use crate::schedule::transfer::Transfer;
 use crate::schedule::{Caller, Launch, Report};
 use crate::wire::endpoint::lane::Lane;
@@ -28,7 +29,15 @@ impl Plan {
             let app_queues = Some(AppQueues::new(homes.clone()));
             return Ok(Launch { caller, app_queues, ..Launch::default() });
         }
-        Launch::after(&self.with_streams, &self.app_queues, caller).inspect_err(|error| {
+        let launch = match self.to_enqueue {
+            Some(count) => AppStreams::new(&self.app_streams, count).map(|streams| Launch {
+                caller,
+                app_streams: Some(streams),
+                ..Launch::default()
+            }),
+            None => Launch::after(&self.app_streams, &self.app_queues, caller),
+        };
+        launch.inspect_err(|error| {
             for Neighbour { channel, cargoes, .. } in &self.neighbours {
                 channel.fail_step(cargoes[0].len, error);
                 poll_all(Poller::App);

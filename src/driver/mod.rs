@@ -1,5 +1,6 @@
 //! Thin wrappers over the drivers. Code here talks to them and decides nothing.
 
+pub mod argument;
 pub mod cache;
 #[cfg_attr(not(feature = "cuda"), path = "no_cuda.rs")]
 pub mod cuda;

@@ -9,12 +9,11 @@ use std::convert::Infallible;
 use std::sync::Arc;
 
 use super::info::DeviceInfo;
-use super::opencl::{self, Commands, Mem};
+use super::opencl::{self, Mem};
 use super::span::Span;
-use crate::base::direction::Direction;
 use crate::base::error::Result;
 
-const ABSENT: &str = "no device has a CUDA ordinal without the feature `cuda`";
+pub const ABSENT: &str = "no device has a CUDA ordinal without the feature `cuda`";
 
 pub fn enumerate() -> Vec<DeviceInfo> {
     Vec::new()
@@ -62,8 +61,8 @@ impl Memory {
         match context.never {}
     }
 
-    pub fn start_host_copy(&self, _at: usize, _: Span<'_>, _: Direction) -> Result<Commands<'_>> {
-        match self.context.never {}
+    pub fn scratch(context: &Arc<Context>, _len: usize) -> Result<Self> {
+        match context.never {}
     }
 }
 
@@ -96,16 +95,42 @@ impl Imported {
     }
 }
 
-pub type Mark = AppStream;
+pub type Kernel = Infallible;
+
+pub struct Stream {
+    pub context: Arc<Context>,
+}
+
+impl Stream {
+    pub fn take(context: &Arc<Context>) -> Result<Self> {
+        match context.never {}
+    }
+
+    pub fn mark(&self) -> Result<Mark> {
+        match self.context.never {}
+    }
+}
 
 #[derive(Clone)]
 pub struct AppStream(Infallible);
 
 impl AppStream {
-    pub fn mark(&self) -> Result<Self> {
+    pub fn identity(&self) -> (u64, usize) {
         match self.0 {}
     }
 
+    pub fn mark(&self) -> Result<Mark> {
+        match self.0 {}
+    }
+
+    pub fn follow(&self, _: &[Mark]) -> Result<()> {
+        match self.0 {}
+    }
+}
+
+pub struct Mark(Infallible);
+
+impl Mark {
     pub fn has_passed(&self) -> Result<bool> {
         match self.0 {}
     }

@@ -9,9 +9,10 @@ use super::engine::clferry_engine;
 use crate::base::error::{Error, Result};
 use crate::base::process;
 use crate::core::exchange::Exchange;
+use crate::core::moves::MAX_MOVES;
 use crate::schedule::Report;
 use crate::untyped::header::*;
-use crate::untyped::{self, Lifespan, grid_block};
+use crate::untyped::{self, Block, Field, Lifespan, grid_block};
 
 pub type clferry_exchange = untyped::Exchange;
 
@@ -92,8 +93,38 @@ pub unsafe extern "C" fn clferry_exchange_add_halos(
     blocks: *const clferry_place,
 ) -> cl_int {
     guard(|| unsafe {
-        exchange_at(exchange)?
-            .add_halos(reference(grid, "grid")?, cell_size, |count| array(blocks, count, "blocks"))
+        let blocks = |count| Ok(array(blocks, count, "blocks")?.iter().map(Into::into));
+        exchange_at(exchange)?.add_halos(reference(grid, "grid")?, (cell_size, 1), blocks)
+    })
+}
+
+/// The field and the blocks that a call was given.
+pub unsafe fn block_list<'a>(
+    (blocks, count): (*const clferry_block, usize),
+    cell_size: usize,
+    period: *const usize,
+    corners: cl_bool,
+) -> Result<(Field, impl Iterator<Item = Block> + 'a)> {
+    if count > MAX_MOVES {
+        return Err(Error::Limit { what: "blocks", count, limit: MAX_MOVES });
+    }
+    let period = unsafe { period.cast::<[usize; 3]>().as_ref() }.copied().unwrap_or_default();
+    let blocks = unsafe { array(blocks, count, "blocks") }?.iter().map(clferry_block::block);
+    Ok((Field::new(cell_size, period, corners != 0), blocks))
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn clferry_exchange_add_blocks(
+    exchange: *mut clferry_exchange,
+    blocks: *const clferry_block,
+    count: usize,
+    cell_size: usize,
+    period: *const usize,
+    corners: cl_bool,
+) -> cl_int {
+    guard(|| unsafe {
+        let (field, blocks) = block_list((blocks, count), cell_size, period, corners)?;
+        exchange_at(exchange)?.add_blocks(&field, blocks)
     })
 }
 

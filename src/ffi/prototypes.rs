@@ -158,6 +158,14 @@ const _: unsafe extern "C" fn(
     *const clferry_rect,
     *const usize,
 ) -> cl_int = clferry_exchange_add_image;
+const _: unsafe extern "C" fn(
+    *mut clferry_exchange,
+    *const clferry_block,
+    usize,
+    usize,
+    *const usize,
+    cl_bool,
+) -> cl_int = clferry_exchange_add_blocks;
 const _: unsafe extern "C" fn(*const clferry_grid, usize, *mut usize, *mut usize) -> cl_int =
     clferry_grid_block;
 const _: unsafe extern "C" fn(

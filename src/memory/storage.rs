@@ -52,6 +52,16 @@ impl<M: Memory + 'static> Storage<M> {
     }
 }
 
+/// The app's streams that some storages name, each once.
+pub fn streams_of<'a>(
+    storages: impl IntoIterator<Item = &'a Arc<Storage>>,
+) -> Vec<cuda::AppStream> {
+    let mut streams: Vec<_> = storages.into_iter().flat_map(|storage| &storage.streams).collect();
+    streams.sort_by_key(|stream| stream.identity());
+    streams.dedup_by_key(|stream| stream.identity());
+    streams.into_iter().cloned().collect()
+}
+
 impl Storage<HostMemory> {
     /// Host memory that the app also reads and writes itself.
     pub fn of_app(block: Block) -> Self {

@@ -59,6 +59,17 @@ pub struct Entry {
     len: u32,
 }
 
+impl Entry {
+    /// The entries of a run whose first byte is at `place`.
+    pub fn of_run(run: &Run, place: u64) -> impl Iterator<Item = Self> {
+        (0..run.len).step_by(MAX_ENTRY_LEN).map(move |done| Self {
+            place: place + done as u64,
+            packed: (run.packed + done) as u32,
+            len: MAX_ENTRY_LEN.min(run.len - done) as u32,
+        })
+    }
+}
+
 /// How many buffers one launch of that kernel takes.
 pub const BUFFERS_PER_LAUNCH: usize = 16;
 
@@ -156,11 +167,8 @@ pub fn layout(mut runs: Vec<Run>, allocation: impl Fn(u32) -> u64, bytes: usize)
             .pop_if(has_room)
             .unwrap_or(Launch { buffers: Vec::new(), entries: entries.len()..0 });
         for run in of_buffer {
-            entries.extend((0..run.len).step_by(MAX_ENTRY_LEN).map(|done| Entry {
-                place: (launch.buffers.len() as u64) << 56 | (run.offset + done) as u64,
-                packed: (run.packed + done) as u32,
-                len: MAX_ENTRY_LEN.min(run.len - done) as u32,
-            }));
+            let place = (launch.buffers.len() as u64) << 56 | run.offset as u64;
+            entries.extend(Entry::of_run(run, place));
         }
         launch.buffers.push(buffer);
         launch.entries.end = entries.len();

@@ -1,13 +1,11 @@
-//! Cuts a grid into blocks, and lists the rectangles that fill each block's halo.
+//! Cuts a grid evenly into blocks with halos.
 
 use std::array;
 
-use itertools::iproduct;
-
 use crate::base::error::{Error, Result};
 use crate::base::units::{add, mul};
+use crate::planner::blocks::{BlockShape, Cells, FIRST_AXIS_FASTEST, Field};
 use crate::planner::chunks::share;
-use crate::planner::rect::Grid;
 
 /// A grid of one to three dimensions that is cut into blocks, usually one for each device.
 ///
@@ -43,13 +41,6 @@ pub struct GridBlock {
     pub size: [usize; 3],
     /// Its own cells and its halo, which is what its buffer holds.
     pub padded: [usize; 3],
-}
-
-/// Cells that go from the edge of one block to the halo of another, or of the same one.
-pub(crate) struct HaloMove {
-    /// For the source and for the destination, the block's number and where the cells lie in it.
-    pub ends: [(usize, Grid); 2],
-    pub size: [usize; 3],
 }
 
 impl Decomposition {
@@ -109,7 +100,7 @@ impl Decomposition {
         GridBlock { origin, size, padded: array::from_fn(|axis| size[axis] + 2 * self.halo[axis]) }
     }
 
-    /// How many moves `halo_moves` gives.
+    /// How many moves fill the halos, so that too many can be refused before any block is looked at.
     pub(crate) fn halo_move_count(&self) -> usize {
         // Along one axis: the pairs of a block and a side whose halo is filled.
         let sides = |axis: usize| match (self.halo[axis], self.periodic[axis]) {
@@ -126,42 +117,19 @@ impl Decomposition {
         count.try_into().unwrap_or(usize::MAX)
     }
 
-    pub(crate) fn halo_moves(&self) -> impl Iterator<Item = HaloMove> {
-        let max_axes = if self.corners { 3 } else { 1 };
-        let directions =
-            iproduct!(-1..=1, -1..=1, -1..=1).map(<[isize; 3]>::from).filter(move |direction| {
-                (1..=max_axes).contains(&direction.iter().filter(|&&step| step != 0).count())
-            });
-        iproduct!(0..self.blocks().len(), directions)
-            .filter_map(|(number, direction)| self.halo_move(number, direction))
+    /// The field whose cells have this size.
+    pub(crate) fn field(&self, cell_size: usize) -> Field {
+        let period = array::from_fn(|axis| if self.periodic[axis] { self.size[axis] } else { 0 });
+        Field::new(cell_size, period, self.corners)
     }
 
-    /// The move that fills the part of a block's halo which lies in `direction`, if there is one.
-    fn halo_move(&self, number: usize, direction: [isize; 3]) -> Option<HaloMove> {
-        let mut at = self.coordinates(number);
-        for axis in (0..3).filter(|&axis| direction[axis] != 0) {
-            let count = self.blocks[axis];
-            let inside = at[axis].checked_add_signed(direction[axis]).filter(|&next| next < count);
-            let wrapped = self.periodic[axis].then_some(count - 1 - at[axis]);
-            at[axis] = inside.or(wrapped).filter(|_| self.halo[axis] > 0)?;
-        }
-        let neighbour = at[0] + self.blocks[0] * (at[1] + self.blocks[1] * at[2]);
-        let (src, dst) = (self.block(neighbour), self.block(number));
-        let (mut from, mut to, mut size) = (self.halo, self.halo, dst.size);
-        for axis in (0..3).filter(|&axis| direction[axis] != 0) {
-            size[axis] = self.halo[axis];
-            if direction[axis] < 0 {
-                (from[axis], to[axis]) = (src.size[axis], 0);
-            } else {
-                to[axis] += dst.size[axis];
-            }
-        }
-        let within =
-            |block: GridBlock| Grid::slices(block.padded[0], block.padded[0] * block.padded[1]);
-        Some(HaloMove {
-            ends: [(neighbour, within(src).at(from)), (number, within(dst).at(to))],
-            size,
-        })
+    /// A block wants all that it stores.
+    pub(crate) fn shape(&self, number: usize) -> BlockShape {
+        let GridBlock { origin, size, padded } = self.block(number);
+        let before = array::from_fn(|axis| origin[axis] as i64 - self.halo[axis] as i64);
+        let (stored, owned) =
+            (Cells::new(before, padded), Cells::new(origin.map(|at| at as i64), size));
+        BlockShape { stored, owned, wanted: stored, order: FIRST_AXIS_FASTEST }
     }
 }
 
@@ -170,6 +138,7 @@ mod tests {
     use itertools::iproduct;
 
     use super::*;
+    use crate::planner::blocks::BlockPlan;
 
     #[test]
     fn the_count_of_moves_is_exact() {
@@ -178,7 +147,16 @@ mod tests {
         for (blocks, halo, periodic, corners) in iproduct!(layouts, halos, wraps, [false, true]) {
             let grid = Decomposition::new([9; 3], blocks, halo).unwrap();
             let grid = grid.periodic(periodic).corners(corners);
-            assert_eq!(grid.halo_move_count(), grid.halo_moves().count(), "{grid:?}");
+            let shapes: Vec<_> =
+                (0..grid.blocks().len()).map(|number| grid.shape(number)).collect();
+            let plan =
+                BlockPlan::new(grid.field(1), &shapes, 0..shapes.len(), 0, |_| String::new());
+            let mut count = 0;
+            let counted = plan.unwrap().try_for_each(|_| {
+                count += 1;
+                Ok(())
+            });
+            assert_eq!((counted.ok(), count), (Some(()), grid.halo_move_count()), "{grid:?}");
         }
     }
 }

@@ -1,6 +1,8 @@
 //! Every decision, as pure code that knows no driver.
 
+pub mod arithmetic;
 pub mod batch;
+pub mod blocks;
 pub mod choice;
 pub mod chunks;
 pub mod codec;

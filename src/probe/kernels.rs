@@ -7,10 +7,11 @@ use crate::base::error::Result;
 use crate::base::units::{KIB, MIB};
 use crate::core::Core;
 use crate::core::alloc::MemoryKind;
+use crate::core::sample::Sample;
 use crate::driver::opencl::{Arg, Commands, QueueRole};
 use crate::memory::region::Region;
 use crate::planner::route::Route;
-use crate::probe::support::{Sample, refusal, stop_if_exiting};
+use crate::probe::support::{refusal, stop_if_exiting};
 use crate::probe::trial::Trial;
 
 const LONGEST: usize = 4 * MIB;

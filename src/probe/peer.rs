@@ -7,11 +7,12 @@ use crate::base::units::KIB;
 use crate::core::Core;
 use crate::core::alloc::MemoryKind;
 use crate::core::link::{Side, Times};
+use crate::core::sample::Sample;
 use crate::driver::cuda;
 use crate::memory::region::Region;
 use crate::planner::cost::Curve;
 use crate::planner::route::Route;
-use crate::probe::support::{Sample, refusal, stop_if_exiting};
+use crate::probe::support::{refusal, stop_if_exiting};
 use crate::probe::trial::Trial;
 use crate::probe::{kernels, support};
 

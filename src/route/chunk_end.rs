@@ -17,6 +17,7 @@ use crate::memory::region::Region;
 use crate::memory::storage::Storage;
 use crate::planner::batch::Layout;
 use crate::planner::rect::{PackMethod, pack_method};
+use crate::route::cuda;
 
 pub(super) const PACK_SOURCE: &str = include_str!("../../kernels/pack.cl");
 
@@ -98,6 +99,18 @@ impl<'a> ChunkEnd<'a> {
         Part { storage, offset, packed: packed..packed + len }
     }
 
+    pub(super) fn parts(self, len: usize) -> impl Iterator<Item = Part<'a>> {
+        (0..self.count()).map(move |index| self.part(index, len))
+    }
+
+    /// Its own bytes in a chunk of `len` bytes, which may have padding between pieces.
+    pub(super) fn payload(self, len: usize) -> usize {
+        match self {
+            Self::Pieces(_, layout) => layout.runs.iter().map(|run| run.len).sum(),
+            _ => len,
+        }
+    }
+
     /// Its storage and offset, if a peer copy can use it where it lies.
     pub fn reachable_by_peers(self) -> Option<(&'a Storage, usize)> {
         let Self::Contiguous(storage, offset) = self else { return None };
@@ -129,9 +142,16 @@ impl<'a> ChunkEnd<'a> {
         }
     }
 
-    /// The kernel that it needs, if any. Preparing a plan asks first, so that the slow build holds up
-    /// no thread that drives other transfers.
-    pub fn kernel(self, direction: Direction) -> Result<Option<Arc<Kernel>>> {
+    /// Preparing a plan calls this, so that the slow build holds up no thread that drives other transfers.
+    pub fn build_kernel(self, direction: Direction) -> Result<()> {
+        if self.storage().cuda().is_some() {
+            cuda::load_kernels(self);
+        }
+        self.kernel(direction).map(drop)
+    }
+
+    /// The OpenCL kernel that it needs, if any.
+    pub(super) fn kernel(self, direction: Direction) -> Result<Option<Arc<Kernel>>> {
         let device =
             self.storage().opencl().filter(|_| self.pack_method(direction) == PackMethod::Kernel);
         let Some(OpenClMemory { context, .. }) = device else { return Ok(None) };

@@ -13,20 +13,23 @@ use crate::route::staged::ReadLimit;
 use crate::route::task::Task;
 
 pub mod app_queues;
+pub mod app_streams;
 pub mod chunk_end;
 pub mod codec;
-#[cfg(feature = "cuda")]
-mod cuda;
+#[cfg_attr(not(feature = "cuda"), path = "no_cuda.rs")]
+pub mod cuda;
 pub mod graph;
 pub mod launch;
 pub mod local;
 mod one_hop;
+mod pack_kernels;
 mod packer;
 pub mod pipeline;
 pub mod port;
 pub mod remote;
 pub mod slot_copy;
 pub mod staged;
+pub mod streams;
 pub mod task;
 pub mod threads;
 
@@ -47,6 +50,7 @@ impl Chunk<'_> {
             _ if self.choice.uses_pool => staged::copy(self, reads).await,
             Route::Mapped | Route::Direct => one_hop::copy(self).await,
             Route::Local if self.src.storage().opencl().is_some() => local::copy(self).await,
+            Route::Local => Box::pin(cuda::copy_within(self)).await,
             _ => Box::pin(self.by_peer_or_staged(reads)).await,
         }
     }
@@ -54,8 +58,7 @@ impl Chunk<'_> {
     /// A peer route can turn out not to serve a chunk, for example if the GPU's memory is full.
     async fn by_peer_or_staged(self, reads: &ReadLimit) -> Result<()> {
         let served = match self.choice.route {
-            #[cfg(feature = "cuda")]
-            Route::CudaPeer | Route::Local => cuda::copy(self).await?,
+            Route::CudaPeer => cuda::copy_to_peer(self).await?,
             _ => local::copy_from_amd_peer(self).await?,
         };
         if served {

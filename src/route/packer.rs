@@ -11,9 +11,9 @@ use crate::driver::opencl::{Arg, Commands, Context, Kernel, Mem, Queue};
 use crate::driver::rect::Rect;
 use crate::driver::span::Span;
 use crate::memory::lock::{BufferLock, LockMode};
-use crate::planner::batch::{BUFFERS_PER_LAUNCH, MAX_ENTRY_LEN};
 use crate::planner::rect::PackMethod;
 use crate::route::chunk_end::{ChunkEnd, Part};
+use crate::route::pack_kernels::{gpu_lanes, pieces_launch, rows_launch};
 use crate::route::task::Task;
 
 pub struct Packer<'a> {
@@ -58,7 +58,7 @@ impl<'a> Packer<'a> {
     }
 
     fn parts(&self) -> impl Iterator<Item = Part<'a>> {
-        (0..self.end.count()).map(|index| self.end.part(index, self.len))
+        self.end.parts(self.len)
     }
 
     /// Moves the chunk between the end and a slot. Commands do so directly where they can.
@@ -156,47 +156,24 @@ impl<'a> Packer<'a> {
         // A GPU wants neighbouring work-items on neighbouring bytes, and a CPU each on its own part.
         let lanes = match self.context.info().kind {
             DeviceKind::Cpu => 1,
-            _ => {
-                ((self.len / self.end.count()).min(MAX_ENTRY_LEN) / 16).next_power_of_two().min(256)
-            }
-        };
-        let common = |count| {
-            [Arg::Mem(packed), Arg::U32(self.direction.index()), Arg::U32(lanes), Arg::U32(count)]
+            _ => gpu_lanes(self.len / self.end.count()),
         };
         match (self.end, table) {
             (ChunkEnd::Rows(storage, rect), _) => {
-                let Rect { offset, size: [width, height, _], row_pitch, slice_pitch } = rect;
-                let shape = [
-                    Arg::Mem(mem_of(storage)),
-                    Arg::U64(offset),
-                    Arg::U32(width),
-                    Arg::U32(height),
-                    Arg::U64(row_pitch),
-                    Arg::U64(slice_pitch),
-                    Arg::U32(MAX_ENTRY_LEN),
-                ];
-                let count = rect.rows() * width.div_ceil(MAX_ENTRY_LEN);
-                commands.launch(
-                    kernel,
-                    common(count).into_iter().chain(shape),
-                    self.context.grid_for(count * lanes),
-                )
+                let (own, tight) = ((mem_of(storage), rect), (packed, Rect::packed(rect.size, 0)));
+                let (args, items) = rows_launch(self.direction.source_first(own, tight), lanes);
+                commands.launch(kernel, args, self.context.grid_for(items))
             }
             (ChunkEnd::Pieces(all, layout), Some(table)) => {
                 layout.launches.iter().try_for_each(|launch| {
-                    let (count, buffers) = (
-                        launch.entries.len(),
-                        launch.buffers.iter().cycle().take(BUFFERS_PER_LAUNCH),
-                    );
-                    let buffers = buffers.map(|&buffer| Arg::Mem(mem_of(&all[buffer as usize])));
-                    let args = common(count)
-                        .into_iter()
-                        .chain([Arg::Mem(table), Arg::U32(launch.entries.start)]);
-                    commands.launch(
-                        kernel,
-                        args.chain(buffers),
-                        self.context.grid_for(count * lanes),
-                    )
+                    let buffers = launch
+                        .buffers
+                        .iter()
+                        .map(|&buffer| Arg::Mem(mem_of(&all[buffer as usize])));
+                    let table = (table, launch.entries.clone());
+                    let (args, items) =
+                        pieces_launch(packed, table, buffers, self.direction, lanes);
+                    commands.launch(kernel, args, self.context.grid_for(items))
                 })
             }
             _ => unreachable!("a kernel packs rows, or pieces that have a table"),

@@ -12,6 +12,7 @@ use crate::memory::lock::{BufferLock, LockMode};
 use crate::memory::storage::Storage;
 use crate::planner::choice::{Memcpy, RouteChoice};
 use crate::route::chunk_end::ChunkEnd;
+use crate::route::cuda;
 use crate::route::task::{CountGuard, Task};
 
 pub struct Port<'a> {
@@ -97,8 +98,14 @@ impl<'a> Port<'a> {
     /// Has the driver move the bytes to or from `host`. The caller holds the lock.
     pub async fn copy_by_driver(&self, host: Span<'_>) -> Result<()> {
         let Some((buffer, queue)) = self.opencl() else {
-            let copying = self.storage.copy_host(self.offset, host, self.direction)?;
-            return self.task.complete(copying).await;
+            let end = ChunkEnd::Contiguous(self.storage, self.offset);
+            return Box::pin(cuda::copy_slot(
+                self.task,
+                &[(end, 0..host.len())],
+                host,
+                self.direction,
+            ))
+            .await;
         };
         let (mem, offset, direction) = (&buffer.mem, self.offset, self.direction);
         if mem.is_open_to_host(direction) {

@@ -1,6 +1,7 @@
 //! Reads any end of a chunk into host memory, or writes it from there, packing or unpacking its bytes.
 
 use super::chunk_end::{ChunkEnd, Part};
+use super::cuda;
 use super::packer::Packer;
 use super::port::{HostCopy, Port};
 use super::task::Task;
@@ -17,19 +18,14 @@ pub async fn copy_slot(
     direction: Direction,
     method: HostCopy,
 ) -> Result<()> {
-    let has_gaps = !matches!(end, ChunkEnd::Contiguous(..));
-    if has_gaps && end.storage().has_kernels() {
-        return Box::pin(Packer::open(task, end, direction, slot.len())?.copy_slot(slot)).await;
+    match end {
+        _ if end.storage().cuda().is_some() => {
+            Box::pin(cuda::copy_slot(task, &[(end, 0..slot.len())], slot, direction)).await
+        }
+        ChunkEnd::Contiguous(..) => Port::open(task, end, direction, method)?.copy_slot(slot).await,
+        _ if end.storage().is_host() => pack_on_host(task, end, slot, direction).await,
+        _ => Box::pin(Packer::open(task, end, direction, slot.len())?.copy_slot(slot)).await,
     }
-    if has_gaps && end.storage().is_host() {
-        return pack_on_host(task, end, slot, direction).await;
-    }
-    for index in 0..end.count() {
-        let Part { storage, offset, packed } = end.part(index, slot.len());
-        let port = Port::open(task, ChunkEnd::Contiguous(storage, offset), direction, method)?;
-        port.copy_slot(slot.part(packed.start, packed.len())).await?;
-    }
-    Ok(())
 }
 
 async fn pack_on_host(

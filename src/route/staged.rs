@@ -40,6 +40,7 @@ impl ReadLimit {
 
 pub async fn copy(chunk: Chunk<'_>, reads: &ReadLimit) -> Result<()> {
     let Chunk { task, src, dst, len, choice } = chunk;
+    task.await_app_streams().await?;
     let by_drivers =
         choice.map == [false; 2] && [src, dst].iter().all(|end| !end.storage().is_host());
     let reading = if by_drivers { Some(reads.acquire(task).await?) } else { None };

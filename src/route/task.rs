@@ -24,6 +24,8 @@ use crate::memory::pool::{Account, Pool, Slot};
 use crate::planner::choice::Memcpy;
 use crate::planner::route::Route;
 use crate::route::app_queues::AppQueues;
+use crate::route::app_streams::AppStreams;
+use crate::route::streams::Streams;
 use crate::route::threads::{PART, Threads};
 use crate::trace::Trace;
 
@@ -58,6 +60,9 @@ pub struct Task {
     awaited_device: Mutex<Option<&'static DeviceInfo>>,
     /// Set for a job that puts its commands into the app's own queues.
     pub app_queues: Option<AppQueues>,
+    pub streams: Streams,
+    /// Set for a job whose streams wait for the app's.
+    pub app_streams: Option<AppStreams>,
 }
 
 /// Adds one to a counter for as long as it lives.
@@ -72,7 +77,11 @@ impl Drop for CountGuard<'_> {
 }
 
 impl Task {
-    pub fn new(resources: Arc<Resources>, app_queues: Option<AppQueues>) -> Self {
+    pub fn new(
+        resources: Arc<Resources>,
+        app_queues: Option<AppQueues>,
+        app_streams: Option<AppStreams>,
+    ) -> Self {
         Self {
             id: resources.trace.map_or(0, |_| unique_id()),
             resources,
@@ -89,6 +98,8 @@ impl Task {
             borrowing: 0.into(),
             awaited_device: Mutex::default(),
             app_queues,
+            streams: Streams::default(),
+            app_streams,
         }
     }
 
@@ -224,10 +235,41 @@ impl Task {
         context.queue(role).inspect(|queue| queues.push((role, queue.clone())))
     }
 
-    /// Lets other jobs have the queues. A caller's handle keeps the task long after its work.
+    /// Lets other jobs have the queues and streams. A caller's handle keeps the task long after its work.
     pub fn release_queues(&self) {
         lock(&self.queues).clear();
         self.app_queues.iter().for_each(AppQueues::release_markers);
+        self.streams.release();
+        self.app_streams.iter().for_each(AppStreams::release);
+    }
+
+    /// Counts destination bytes, or messages with other ranks, that need nothing more of the host.
+    pub fn note_enqueued(&self, count: usize) {
+        self.app_streams.iter().for_each(|app_streams| app_streams.note_enqueued(count));
+    }
+
+    /// Waits for the app's earlier work, if the job has begun ahead of that. A job must not hold the
+    /// pool's slots meanwhile.
+    pub async fn await_app_streams(&self) -> Result<()> {
+        let Some(marks) = self.app_streams.as_ref().map(AppStreams::marks) else { return Ok(()) };
+        for mark in marks.iter() {
+            self.poll_until(|| Ok(mark.has_passed()?.then_some(()))).await?;
+        }
+        Ok(())
+    }
+
+    /// Whether a join can take the job out of the order before its last commands have ended.
+    pub fn can_detach(&self) -> bool {
+        self.app_queues.is_some() || self.app_streams.is_some()
+    }
+
+    /// How the job has fared, once only its tail is left.
+    pub fn detachment(&self) -> Option<Result<()>> {
+        match (&self.app_queues, &self.app_streams) {
+            (Some(app_queues), _) => app_queues.detachment().cloned(),
+            (_, Some(app_streams)) => app_streams.may_detach().then_some(Ok(())),
+            (None, None) => None,
+        }
     }
 
     /// Polls `ready` until it gives a value. A cancel ends the wait.

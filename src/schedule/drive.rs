@@ -15,7 +15,6 @@ use crate::base::sync::{catch_panic, lock};
 use crate::base::timeout::Timeout;
 use crate::driver::mark::Marks;
 use crate::memory::access::{Access, Accesses};
-use crate::route::app_queues::AppQueues;
 use crate::route::task::Task;
 
 /// Whether the thread that drives a job may be kept waiting inside a driver.
@@ -107,10 +106,10 @@ impl Scheduler {
             Err(error) => Poll::Ready(Err(error)),
         };
         let Poll::Ready(outcome) = polled else {
-            let detachment =
-                app_queues.and_then(AppQueues::detachment).filter(|_| !job.is_detached());
+            let has_begun = body.began.is_some();
+            let detachment = job.task.detachment().filter(|_| has_begun && !job.is_detached());
             let Some(outcome) = detachment else { return job.task.steps() != steps };
-            self.detach(job, body, outcome.clone());
+            self.detach(job, body, outcome);
             return true;
         };
         self.conclude(job, body, outcome.map_err(|error| error.during(job.spec.operation)));
@@ -136,7 +135,7 @@ impl Scheduler {
                 return Ok(false);
             }
         }
-        if !self.drive_tails_before(job) {
+        if !self.drive_tails_before(job)? {
             return Ok(false);
         }
         body.began = Some(Instant::now());

@@ -86,7 +86,7 @@ impl Scheduler {
             class: JobClass::Held,
             accesses: smallvec![access],
         };
-        let task = Arc::new(Task::new(self.resources.clone(), None));
+        let task = Arc::new(Task::new(self.resources.clone(), None, None));
         run_queue.add(spec, |spec, id| Job::new(self, id, spec, task, None, Launch::default()))
     }
 }

@@ -15,13 +15,14 @@ use crate::base::error::{Error, Result};
 use crate::base::process;
 use crate::base::sync::{catch_panic, lock};
 use crate::base::timeout::Timeout;
+use crate::driver::cuda::AppStream;
 use crate::driver::mark::{Mark, Marks};
 use crate::driver::opencl::Queue;
 use crate::memory::access::Accesses;
-use crate::memory::storage::Storage;
 use crate::planner::order::JobId;
 use crate::planner::route::Route;
 use crate::route::app_queues::AppQueues;
+use crate::route::app_streams::AppStreams;
 use crate::route::task::Task;
 use crate::trace::TransferSpan;
 
@@ -57,7 +58,7 @@ pub enum JobClass {
     Kernel(u64),
     /// It depends on another rank, which may be waiting for any job of this class.
     Remote,
-    /// Its commands wait in the app's own queues, perhaps for any job of this class.
+    /// Its commands wait in the app's own queues or behind its streams, perhaps for any job of this class.
     InAppQueues,
     /// Not polled: the submitter does the work itself once it may begin.
     Held,
@@ -117,14 +118,16 @@ pub struct Launch {
     pub required_queues: SmallVec<[u64; 2]>,
     /// A job of the class `InAppQueues` has these in place of marks.
     pub app_queues: Option<AppQueues>,
+    /// An exchange on CUDA memory alone has these in place of marks.
+    pub app_streams: Option<AppStreams>,
 }
 
 impl Launch {
-    /// Follows the work that the app has put in some queues, and in the streams of some storages, so far.
+    /// Follows the work that the app has put in some streams and queues so far.
     /// A caller that waits anyway waits for the queues here, which is quicker than a marker.
-    pub fn after(storages: &[Arc<Storage>], queues: &[Arc<Queue>], caller: Caller) -> Result<Self> {
+    pub fn after(streams: &[AppStream], queues: &[Arc<Queue>], caller: Caller) -> Result<Self> {
         let mut marks = Marks::new();
-        for stream in storages.iter().flat_map(|storage| &storage.streams) {
+        for stream in streams {
             marks.push(Mark::Stream(stream.mark()?));
         }
         for queue in queues {

@@ -149,7 +149,8 @@ impl Scheduler {
     where
         F: Future<Output = Result<()>> + Send + 'static,
     {
-        let task = Arc::new(Task::new(self.resources.clone(), launch.app_queues.take()));
+        let (app_queues, app_streams) = (launch.app_queues.take(), launch.app_streams.take());
+        let task = Arc::new(Task::new(self.resources.clone(), app_queues, app_streams));
         let (caller, claim) = (launch.caller, launch.claim.clone());
         let work = box_pin(|| work(task.clone()));
         let mut run_queue = match claim {

@@ -48,7 +48,7 @@ pub struct RunQueue {
     deferred: Pollable,
     /// The jobs that wait for a packet from another rank.
     parked: FxHashMap<JobId, Arc<Job>>,
-    /// The jobs in the order that put their commands into the app's queues.
+    /// The jobs in the order that put their commands into the app's queues, or behind its streams.
     pub in_app_queues: FxHashMap<JobId, Arc<Job>>,
     /// How many jobs in the order hold the app's queues by barriers.
     pub holder_count: usize,
@@ -96,7 +96,7 @@ impl RunQueue {
         self.counters.pending += 1;
         self.holder_count += usize::from(job.holds_app_queues);
         self.required_queues.extend(&job.required_queues);
-        if job.task.app_queues.is_some() {
+        if job.task.can_detach() {
             self.in_app_queues.insert(id, job.clone());
         }
         if is_free {
@@ -227,7 +227,7 @@ impl RunQueue {
             let position = self.required_queues.iter().position(|known| known == queue);
             self.required_queues.swap_remove(position.expect("the job has added it"));
         }
-        if job.task.app_queues.is_some() {
+        if job.task.can_detach() {
             self.in_app_queues.remove(&job.id);
         }
         if job.awaits_app.load(SeqCst) {

@@ -1,6 +1,7 @@
-//! The jobs that have left the order while their last commands are still in the app's queues.
+//! The jobs that have left the order while their last commands are still in the app's queues, or
+//! ahead of its streams.
 //!
-//! Later work in the same queues follows those commands by itself, so a time loop never waits for them.
+//! Later work in the same queues, or in CUDA streams, follows those commands by itself, so a time loop never waits for them.
 //! Any other work on the same bytes waits here before it begins.
 
 use std::sync::atomic::Ordering::SeqCst;
@@ -15,7 +16,6 @@ use crate::base::backoff::Backoff;
 use crate::base::error::Result;
 use crate::base::sync::lock;
 use crate::memory::access::Access;
-use crate::route::app_queues::AppQueues;
 
 /// Where asking a driver is slow, a tail is left alone for this long. A time loop comes back to it sooner.
 const GRACE: Duration = Duration::from_micros(200);
@@ -32,8 +32,13 @@ impl Job {
 
     /// Whether all its writes have been queued, and it has left the order.
     pub fn is_joined(&self) -> bool {
-        let detachment = self.task.app_queues.as_ref().and_then(AppQueues::detachment);
-        self.is_detached() && matches!(detachment, Some(Ok(())))
+        self.is_detached() && matches!(self.task.detachment(), Some(Ok(())))
+    }
+
+    /// Makes the later work in the app's streams follow a joined job's writes.
+    pub fn hold_app_streams(&self) -> Result<()> {
+        let Some(app_streams) = &self.task.app_streams else { return Ok(()) };
+        app_streams.hold_streams(&self.task.streams.mark_writes()?)
     }
 
     /// Whether it has a tail, on memory that the app frees itself.
@@ -49,10 +54,9 @@ impl Job {
 
     /// Whether it is worth asking after its tail, for a thread that need not wait for that.
     pub fn is_tail_due(&self) -> bool {
-        let Some((app, since)) = self.task.app_queues.as_ref().zip(self.detached_at.get()) else {
-            return false;
-        };
-        let is_slow = app.homes.queues.iter().any(|queue| queue.info().quirks.queries_are_slow);
+        let Some(since) = self.detached_at.get() else { return false };
+        let mut queues = self.task.app_queues.iter().flat_map(|app| &app.homes.queues);
+        let is_slow = queues.any(|queue| queue.info().quirks.queries_are_slow);
         !is_slow || since.elapsed() >= GRACE
     }
 }
@@ -91,21 +95,31 @@ impl Scheduler {
         lock(&self.run_queue).tails.iter().filter(|tail| wanted(tail)).cloned().collect()
     }
 
-    /// Polls the tails that the job must not overtake, and says whether they have all ended.
-    pub(super) fn drive_tails_before(&self, job: &Job) -> bool {
+    /// Polls the tails that the job must not overtake, and says whether it may begin.
+    pub(super) fn drive_tails_before(&self, job: &Job) -> Result<bool> {
         if !self.has_tails() {
-            return true;
+            return Ok(true);
         }
         // The markers of a job that has been closed may lie ahead of a tail's commands.
         let is_open = job.task.app_queues.as_ref().is_some_and(|app| !app.standing().is_closed);
-        let is_ahead = |tail: &Job| {
+        let ahead = self.tails(|tail| {
             !(is_open && job.follows_in_queues(tail))
                 && tail.tail_conflicts_with(&job.spec.accesses)
-        };
-        self.tails(is_ahead).iter().all(|tail| {
+        });
+        let app_streams = job.task.app_streams.as_ref();
+        let (in_streams, others): (Tails, Tails) = ahead
+            .into_iter()
+            .partition(|tail| app_streams.is_some() && tail.task.app_streams.is_some());
+        let have_ended = others.iter().all(|tail| {
             self.drive(tail);
             tail.has_ended()
-        })
+        });
+        if let Some(app_streams) = app_streams.filter(|_| have_ended) {
+            for tail in in_streams {
+                app_streams.add_marks(tail.task.streams.mark_writes()?);
+            }
+        }
+        Ok(have_ended)
     }
 
     /// Polls the tails that no thread waits for, since they hold staging memory and locks.

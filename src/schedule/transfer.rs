@@ -67,11 +67,11 @@ impl Transfer {
     }
 
     pub(crate) fn wait_until(&self, deadline: Option<Instant>) -> Option<Result<Report>> {
-        let outcome = self.scheduler.wait(&self.job, deadline)?;
-        if let Some(claim) = &self.claim {
-            claim.release();
-        }
-        Some(outcome)
+        self.scheduler.wait(&self.job, deadline).inspect(|_| self.release_claim())
+    }
+
+    fn release_claim(&self) {
+        self.claim.iter().for_each(|claim| claim.release());
     }
 
     /// How the work ended, or `None` if it has not. It does not wait.
@@ -111,10 +111,12 @@ impl Transfer {
         if !self.scheduler.commit(&self.job, commitment, deadline) {
             return None;
         }
-        if self.job.is_joined() && !self.job.has_ended() {
+        // A stream that cannot be made to wait, as one that is being captured, leaves that to the host.
+        if self.job.is_joined() && !self.job.has_ended() && self.job.hold_app_streams().is_ok() {
+            self.release_claim();
             return Some(Ok(()));
         }
-        Some(self.wait().map(drop))
+        Some(self.wait_until(deadline)?.map(drop))
     }
 
     /// Waits for a transfer of borrowed memory, even if something unwinds through the wait.

@@ -35,6 +35,13 @@ impl Scheduler {
     /// Waits for a job in the app's queues, whose writes may from now on be queued behind the app's work.
     /// With `Commitment::Joins` it waits only until they are. It says whether that was before the deadline.
     pub fn commit(&self, job: &Job, commitment: Commitment, deadline: Option<Instant>) -> bool {
+        if let Some(app_streams) = &job.task.app_streams
+            && commitment == Commitment::Joins
+            && !process::is_forked()
+        {
+            app_streams.begin_joining();
+            return self.wait_until_joined(job, deadline);
+        }
         let Some(app) = job.task.app_queues.as_ref().filter(|_| !process::is_forked()) else {
             return self.wait(job, deadline).is_some();
         };
@@ -48,6 +55,16 @@ impl Scheduler {
             _ => Patience::BlocksUntilEnded,
         };
         self.drive_until(job, deadline, patience, is_enough);
+        is_enough(job)
+    }
+
+    fn wait_until_joined(&self, job: &Job, deadline: Option<Instant>) -> bool {
+        let is_enough = |job: &Job| job.has_ended() || job.is_joined();
+        if job.is_remote() {
+            self.wait_on_ranks(Some(job), deadline, || is_enough(job).then_some(()));
+        } else {
+            self.drive_until(job, deadline, Patience::Polls, is_enough);
+        }
         is_enough(job)
     }
 

@@ -7,34 +7,18 @@ use crate::api::buffer::extent::Extent;
 use crate::base::direction::Direction;
 use crate::base::error::{About, ENDS, Error, Result};
 use crate::base::units::{add, mul};
-use crate::core::flow::Reducer;
-use crate::ops::collective::{Arithmetic, Reduction, flows};
+use crate::core::reducer::Reducer;
+use crate::ops::collective::flows;
+use crate::planner::arithmetic::{Arithmetic, DataType, Reduction};
 
 pub fn arithmetic(data_type: u32, operation: u32) -> Result<Arithmetic> {
-    let reduction = match operation {
-        CLFERRY_SUM => Reduction::Sum,
-        CLFERRY_PRODUCT => Reduction::Product,
-        CLFERRY_MIN => Reduction::Min,
-        CLFERRY_MAX => Reduction::Max,
-        _ => {
-            return Err(Error::Invalid(format!(
-                "the argument 'operation' is {operation}, which is no operation"
-            )));
-        }
+    let unknown = |argument, value, kind| {
+        Error::Invalid(format!("the argument '{argument}' is {value}, which is no {kind}"))
     };
-    Ok(match data_type {
-        CLFERRY_INT32 => Arithmetic::of::<i32>(reduction),
-        CLFERRY_UINT32 => Arithmetic::of::<u32>(reduction),
-        CLFERRY_INT64 => Arithmetic::of::<i64>(reduction),
-        CLFERRY_UINT64 => Arithmetic::of::<u64>(reduction),
-        CLFERRY_FLOAT => Arithmetic::of::<f32>(reduction),
-        CLFERRY_DOUBLE => Arithmetic::of::<f64>(reduction),
-        _ => {
-            return Err(Error::Invalid(format!(
-                "the argument 'data_type' is {data_type}, which is no type"
-            )));
-        }
-    })
+    let reduction = Reduction::ALL.into_iter().find(|known| known.number() == operation);
+    let reduction = reduction.ok_or_else(|| unknown("operation", operation, "operation"))?;
+    let found = DataType::ALL.into_iter().find(|&known| known as u32 == data_type);
+    Arithmetic::new(reduction, found.ok_or_else(|| unknown("data_type", data_type, "type"))?)
 }
 
 #[derive(Clone, Copy)]
@@ -99,8 +83,7 @@ impl Collective {
         list: &[clferry_place],
         lengths: Lengths<'_>,
     ) -> Result<Vec<Extent>> {
-        let (element, name) =
-            (self.arithmetic().map_or(1, |arithmetic| arithmetic.element), ENDS[end.index()]);
+        let (element, name) = (self.arithmetic().map_or(1, Arithmetic::element), ENDS[end.index()]);
         let adopt = |(rank, place)| {
             let len = lengths.of(rank);
             let extent = mul(len, element).and_then(|bytes| unsafe { places.extent(place, bytes) });
@@ -115,7 +98,7 @@ impl Collective {
     }
 }
 
-/// A rank's part is computed on the OpenCL device of its destination, or else on that of a source.
+/// A rank's part is computed on the device of its destination, or else on that of a source.
 fn reducer(
     arithmetic: Arithmetic,
     rank: usize,
@@ -123,10 +106,8 @@ fn reducer(
     dsts: &[&Extent],
 ) -> Result<Reducer> {
     let mut ends = dsts[rank..=rank].iter().chain(&srcs[rank..]).chain(srcs).chain(dsts);
-    let buffer = ends.find_map(|end| end.region.storage.opencl());
-    let buffer = buffer
-        .ok_or_else(|| Error::Invalid("a reduction needs a place on an OpenCL device".into()))?;
-    arithmetic.reducer_on(&dsts[rank].core, &buffer.context)
+    ends.find_map(|end| Reducer::beside(&end.core, &end.region.storage, arithmetic))
+        .ok_or_else(|| Error::Invalid("a reduction needs a place on a device".into()))?
 }
 
 impl Engine {

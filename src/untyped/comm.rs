@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use super::blocks::{Block, BlockMemory, Cell, field_of, with_shape};
 use super::engine::Engine;
-use super::exchange::{Exchange, block_len};
+use super::exchange::Exchange;
 use super::header::{clferry_grid, clferry_place, clferry_rect, clferry_status};
 use super::places::Places;
 use crate::base::direction::Direction;
@@ -12,9 +13,10 @@ use crate::base::units::mul;
 use crate::core::channel::check_thread;
 use crate::ops::mpi::collective::{Collective, Ends};
 use crate::ops::mpi::request::Message;
-use crate::ops::mpi::{Region, Status, comm};
+use crate::ops::mpi::{Probed, Region, Status, comm};
+use crate::planner::blocks::Field;
 use crate::planner::halo::{Decomposition, GridBlock};
-use crate::schedule::Caller;
+use crate::schedule::{Caller, Report};
 use crate::wire::mpi::backend::{Backend, MpiConstants};
 
 /// Dropping it gives it up, unless it has been closed.
@@ -81,12 +83,11 @@ impl Comm {
             Result::Ok(Some((region.following(places.queue_of(place)), rank, tag)))
         };
         let (send, receive) = (adopt(0)?, adopt(1)?);
-        let MpiConstants { any_source, any_tag, .. } = self.constants;
-        let unless = |value, wildcard| (value != wildcard).then_some(value);
         let send = send.as_ref().map(|(src, rank, tag)| (src, *rank, *tag));
-        let receive = receive
-            .as_ref()
-            .map(|(dst, rank, tag)| (dst, unless(*rank, any_source), unless(*tag, any_tag)));
+        let receive = receive.as_ref().map(|(dst, rank, tag)| {
+            let (from, tag) = self.pattern(*rank, *tag);
+            (dst, from, tag)
+        });
         let messages = match (send, receive) {
             (Some(send), Some(receive)) => self.comm.start_both(send, receive, caller)?.map(Some),
             (Some((src, to, tag)), None) => {
@@ -105,7 +106,7 @@ impl Comm {
     pub unsafe fn collective(
         &self,
         arguments: Result<(Collective, [&clferry_place; 2], usize)>,
-    ) -> Result<()> {
+    ) -> Result<Report> {
         self.check_usable()?;
         let collective = arguments.as_ref().map_or(Collective::AllGather, |arguments| arguments.0);
         let ends = arguments.and_then(|(_, [src, dst], part)| {
@@ -168,16 +169,55 @@ impl Comm {
         &self,
         exchange: &Exchange,
         grid: &clferry_grid,
-        cell_size: usize,
-        block: &clferry_place,
+        cell: Cell,
+        block: &BlockMemory,
         tag: i32,
     ) -> Result<()> {
         let grid = self.among_ranks(grid)?;
-        let len = block_len(&self.comm.block(&grid)?, cell_size)?;
+        let field = &field_of(&grid, cell);
         exchange.add_with(|places| {
-            let block = unsafe { places.extent(block, len) }.about("the block")?;
-            self.comm.add_halos(&exchange.runs, &grid, &block, cell_size, tag)
+            let place = |shape| unsafe { places.block(field, block, shape) };
+            self.comm.add_halos(&exchange.runs, (&grid, field), place, tag)
         })
+    }
+
+    /// This is collective. If the `arguments` are an error, the other ranks hear of that.
+    pub unsafe fn add_blocks(
+        &self,
+        arguments: Result<(&Exchange, Field, impl Iterator<Item = Block>)>,
+        tag: i32,
+    ) -> Result<()> {
+        let (exchange, field, blocks) = match arguments {
+            Ok(arguments) => arguments,
+            Err(error) => return self.comm.add_blocks(Err(error), tag),
+        };
+        exchange.add_with(|places| {
+            let blocks = unsafe { places.blocks(&field, blocks.map(with_shape)) };
+            self.comm.add_blocks(blocks.map(|blocks| (&exchange.runs, field, blocks)), tag)
+        })
+    }
+
+    /// The rank, the tag and the size of a message that waits for its receive, or `None` if `timeout` passes first.
+    pub fn probe(
+        &self,
+        rank: i32,
+        tag: i32,
+        timeout: Option<Duration>,
+    ) -> Result<Option<(clferry_status, usize)>> {
+        self.check_usable()?;
+        let MpiConstants { any_tag, .. } = self.constants;
+        if self.is_null_rank(rank) {
+            return Ok(Some((clferry_status { rank, tag: any_tag }, 0)));
+        }
+        let (rank, tag) = self.pattern(rank, tag);
+        let found = self.comm.probe(rank, tag, timeout)?;
+        Ok(found.map(|Probed { peer, tag, bytes }| (clferry_status { rank: peer, tag }, bytes)))
+    }
+
+    /// A receive's rank and tag, with `None` for a wildcard.
+    fn pattern(&self, rank: i32, tag: i32) -> (Option<i32>, Option<i32>) {
+        let MpiConstants { any_source, any_tag, .. } = self.constants;
+        ((rank != any_source).then_some(rank), (tag != any_tag).then_some(tag))
     }
 }
 
@@ -192,6 +232,15 @@ impl Request {
         match &self.message {
             Some(message) => Some(message.wait_timeout(timeout)?.map(Some)),
             None => Some(Ok(None)),
+        }
+    }
+
+    /// The position of the first of some requests to end, or `None` if `timeout` passes first. That request
+    /// has yet to be waited for.
+    pub fn first_to_end(requests: &[&Self], timeout: Option<Duration>) -> Result<Option<usize>> {
+        match requests.iter().map(|request| request.message.as_ref()).collect::<Option<Vec<_>>>() {
+            Some(messages) => Message::first_to_end(&messages, timeout),
+            None => Ok(requests.iter().position(|request| request.message.is_none())),
         }
     }
 

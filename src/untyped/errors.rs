@@ -21,7 +21,7 @@ fn code(error: &Error) -> cl_int {
         | Error::Overflow { .. }
         | Error::LengthMismatch { .. }
         | Error::MessageLength { .. }
-        | Error::Limit { what: "pieces", .. }
+        | Error::Limit { what: "pieces" | "blocks", .. }
         | Error::Invalid(_) => CL_INVALID_VALUE,
         Error::TooLarge { .. } => CL_INVALID_BUFFER_SIZE,
         Error::RouteUnavailable { .. } | Error::InUse { .. } | Error::Forked => {

@@ -1,50 +1,22 @@
-//! Exchanges, and the decomposed grids whose halos they fill.
+//! Exchanges.
 
-use std::array;
 use std::sync::Mutex;
 
+use super::blocks::{Block, BlockMemory, Cell, field_of, with_shape};
 use super::engine::Engine;
-use super::header::{clferry_grid, clferry_piece, clferry_place, clferry_rect};
+use super::header::{clferry_grid, clferry_piece, clferry_rect};
 use super::places::Places;
-use crate::api::exchange::add_halo_moves;
-use crate::base::error::{About, Error, Result};
+use crate::api::block::add_block_moves;
+use crate::base::error::Result;
 use crate::base::sync::lock;
-use crate::base::units::mul;
 use crate::core::exchange;
 use crate::core::moves::{Lifespan, Moves};
-use crate::planner::halo::{Decomposition, GridBlock};
+use crate::planner::blocks::Field;
 
 pub struct Exchange {
     /// Its runs are started and waited for here.
     pub runs: exchange::Exchange,
     places: Mutex<Places>,
-}
-
-impl clferry_grid {
-    pub(crate) fn decomposition(&self) -> Result<Decomposition> {
-        // C fills in zeros for the axes that an initialiser leaves out.
-        let size = [self.size[0], self.size[1].max(1), self.size[2].max(1)];
-        let halo = array::from_fn(|axis| if self.size[axis] == 0 { 0 } else { self.halo[axis] });
-        let made = Decomposition::new(size, self.blocks.map(|count| count.max(1)), halo)?;
-        Ok(made.periodic(self.periodic.map(|flag| flag != 0)).corners(self.corners != 0))
-    }
-}
-
-pub fn grid_block(grid: &clferry_grid, block: usize) -> Result<GridBlock> {
-    let grid = grid.decomposition()?;
-    let count = grid.blocks().len();
-    if block >= count {
-        return Err(Error::Invalid(format!("a grid of {count} blocks has no block {block}")));
-    }
-    Ok(grid.block(block))
-}
-
-/// The bytes of a block with its halo.
-pub(super) fn block_len(block: &GridBlock, cell_size: usize) -> Result<usize> {
-    if cell_size == 0 {
-        return Err(Error::Invalid("the size of a cell is 0".into()));
-    }
-    mul(block.padded.iter().product(), cell_size)
 }
 
 impl Exchange {
@@ -95,25 +67,30 @@ impl Exchange {
         self.add_moves(|places, moves| moves.add(unsafe { places.image_move([src, dst], region) }?))
     }
 
-    /// `blocks` is given the grid's number of blocks, and returns as many places.
-    pub unsafe fn add_halos<'a>(
+    pub unsafe fn add_blocks(
+        &self,
+        field: &Field,
+        blocks: impl Iterator<Item = Block>,
+    ) -> Result<()> {
+        self.add_moves(|places, moves| {
+            add_block_moves(moves, field, &unsafe { places.blocks(field, blocks.map(with_shape)) }?)
+        })
+    }
+
+    /// `blocks` is given the grid's number of blocks, and returns the memory of as many.
+    pub unsafe fn add_halos<B: Iterator<Item = BlockMemory>>(
         &self,
         grid: &clferry_grid,
-        cell_size: usize,
-        blocks: impl FnOnce(usize) -> Result<&'a [clferry_place]>,
+        cell: Cell,
+        blocks: impl FnOnce(usize) -> Result<B>,
     ) -> Result<()> {
         let grid = grid.decomposition()?;
-        block_len(&grid.block(0), cell_size)?;
+        let field = &field_of(&grid, cell);
         self.add_moves(|places, moves| {
             moves.check_room(grid.halo_move_count())?;
-            let adopt = |(number, (place, block))| {
-                let extent = block_len(&block, cell_size)
-                    .and_then(|len| unsafe { places.extent(place, len) });
-                extent.about(format_args!("block {number}"))
-            };
-            let blocks = blocks(grid.blocks().len())?.iter().zip(grid.blocks()).enumerate();
-            let extents = blocks.map(adopt).collect::<Result<Vec<_>>>()?;
-            add_halo_moves(moves, &self.runs.core, &grid, &extents, cell_size)
+            let shapes = (0..grid.blocks().len()).map(|number| grid.shape(number));
+            let blocks = unsafe { places.blocks(field, blocks(shapes.len())?.zip(shapes)) }?;
+            add_block_moves(moves, field, &blocks)
         })
     }
 }

@@ -8,6 +8,7 @@ use std::ffi::c_void;
 pub type cl_int = i32;
 pub type cl_uint = u32;
 pub type cl_bool = u32;
+pub type cl_long = i64;
 pub type cl_ulong = u64;
 pub type cl_context = *mut c_void;
 pub type cl_command_queue = *mut c_void;
@@ -39,10 +40,13 @@ pub const CLFERRY_INT64: cl_uint = 3;
 pub const CLFERRY_UINT64: cl_uint = 4;
 pub const CLFERRY_FLOAT: cl_uint = 5;
 pub const CLFERRY_DOUBLE: cl_uint = 6;
+pub const CLFERRY_FLOAT16: cl_uint = 7;
+pub const CLFERRY_BFLOAT16: cl_uint = 8;
 pub const CLFERRY_SUM: cl_uint = 11;
 pub const CLFERRY_PRODUCT: cl_uint = 12;
 pub const CLFERRY_MIN: cl_uint = 13;
 pub const CLFERRY_MAX: cl_uint = 14;
+pub const CLFERRY_MEAN: cl_uint = 15;
 pub const CLFERRY_CANCELLED: cl_int = -9000;
 pub const CLFERRY_ACCESS_READ: cl_uint = 1;
 pub const CLFERRY_ACCESS_MODIFY: cl_uint = 2;
@@ -72,6 +76,22 @@ pub struct clferry_piece {
     pub src: clferry_place,
     pub dst: clferry_place,
     pub size: usize,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct clferry_box {
+    pub origin: [cl_long; 3],
+    pub size: [usize; 3],
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct clferry_block {
+    pub place: clferry_place,
+    pub stored: clferry_box,
+    pub owned: clferry_box,
+    pub wanted: clferry_box,
 }
 
 #[derive(Clone, Copy)]

@@ -5,6 +5,7 @@
 //! block rests on them.
 #![allow(unsafe_code, clippy::undocumented_unsafe_blocks, clippy::missing_safety_doc)]
 
+mod blocks;
 mod collectives;
 #[cfg(target_os = "linux")]
 mod comm;
@@ -15,17 +16,19 @@ pub mod header;
 pub mod layer;
 pub(crate) mod places;
 
+pub use self::blocks::{Block, BlockMemory, Cell, grid_block};
 pub use self::collectives::{Collective, Lengths, arithmetic};
 #[cfg(target_os = "linux")]
 pub use self::comm::{Comm, Request};
 pub use self::engine::{BlockingCall, Engine};
 pub use self::errors::{describe_error, log_to_stderr, panics_as_errors, print};
-pub use self::exchange::{Exchange, grid_block};
+pub use self::exchange::Exchange;
 pub use crate::base::direction::Direction;
 pub use crate::base::process::is_forked;
 pub use crate::core::moves::Lifespan;
-pub use crate::ops::collective::Arithmetic;
 #[cfg(target_os = "linux")]
 pub use crate::ops::mpi::{Status, collective::Collective as RankCollective};
+pub use crate::planner::arithmetic::Arithmetic;
+pub use crate::planner::blocks::Field;
 pub use crate::schedule::Caller;
 pub use crate::wire::mpi::backend::{Backend, Call, CallKind, Membership, MpiConstants};

@@ -14,7 +14,7 @@ use super::path::Path;
 
 /// Changes with the frames, and with the format of compressed chunks, so that ranks of different
 /// releases refuse each other.
-pub const VERSION: i64 = 4;
+pub const VERSION: i64 = 5;
 
 /// A lane is named by the ID that its sender gave it.
 pub type LaneId = u64;

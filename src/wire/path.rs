@@ -15,7 +15,7 @@ pub enum Path {
     Network,
     /// Through host memory that two processes of one node share.
     SharedRing,
-    /// Through GPU memory that both have mapped: from 4 MiB on, with no gaps, between NVIDIA GPUs,
+    /// Through GPU memory that both have mapped: from 4 MiB on, between NVIDIA GPUs,
     /// with the feature `cuda`.
     SharedDevice,
 }

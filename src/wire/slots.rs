@@ -12,6 +12,7 @@ use super::path::Path;
 use super::shm::{Descriptor, Mapping};
 use crate::base::error::Result;
 use crate::base::sync::{lock, unique_id};
+use crate::driver::info::DeviceInfo;
 use crate::driver::span::Span;
 use crate::memory::kind::host::HostMemory;
 use crate::memory::pool::block::Block;
@@ -121,6 +122,10 @@ impl SlotSet {
     /// The first slot's storage, which tells where all of them lie.
     pub fn storage(&self) -> &Arc<Storage> {
         &self.storages[0]
+    }
+
+    pub fn lie_on(&self, gpu: &DeviceInfo) -> bool {
+        self.storage().device().is_some_and(|device| device.index == gpu.index)
     }
 
     /// Takes `len` bytes of a free slot, if there is one.

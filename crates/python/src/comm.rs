@@ -89,6 +89,20 @@ impl Comm {
         Ok(requests.into_iter().zip(ends).filter_map(wrap).collect())
     }
 
+    /// A waiting message's rank, tag and bytes, or `None` if `timeout` seconds pass first.
+    fn probe(
+        &self,
+        py: Python<'_>,
+        rank: i32,
+        tag: i32,
+        timeout: f64,
+    ) -> PyResult<Option<(i32, i32, usize)>> {
+        let open = self.open(py)?;
+        let found =
+            wait::interruptibly(py, timeout, |time| open.probe(rank, tag, Some(time)).transpose())?;
+        Ok(found.map(|(status, bytes)| (status.rank, status.tag, bytes)))
+    }
+
     /// `arguments` are a broadcast's root, or a reduction's type and operation. `size` is in bytes.
     fn collective(
         &self,
@@ -112,10 +126,11 @@ impl Comm {
                 open.collective(collective.map(|collective| (collective, places.each_ref(), size)))
             }
         })
+        .map(drop)
     }
 
     /// Takes part in a collective whose arguments this rank has refused, so that the others do not wait.
-    fn refuse_collective(&self, py: Python<'_>) -> PyResult<()> {
+    pub fn refuse_collective(&self, py: Python<'_>) -> PyResult<()> {
         let open = self.open(py)?;
         let _ = gil::released(py, || unsafe { open.collective(Err(clferry::Error::Cancelled)) });
         Ok(())
@@ -151,6 +166,15 @@ pub struct Request {
 
 #[pymethods]
 impl Request {
+    /// The position of the first to end. The list is not empty.
+    #[staticmethod]
+    fn first_to_end(py: Python<'_>, requests: Vec<Py<Self>>) -> PyResult<Option<usize>> {
+        let requests: Vec<_> = requests.iter().map(|request| &*request.get().request).collect();
+        wait::interruptibly(py, f64::INFINITY, |time| {
+            untyped::Request::first_to_end(&requests, Some(time)).transpose()
+        })
+    }
+
     /// The other end's rank and tag, the path and the link's bytes, or `None` if `timeout` seconds
     /// pass first.
     fn wait(

@@ -2,8 +2,8 @@
 
 use std::ptr::with_exposed_provenance_mut;
 
-use clferry::untyped::describe_error;
 use clferry::untyped::header::*;
+use clferry::untyped::{self, BlockMemory, Cell, describe_error};
 use pyo3::prelude::*;
 
 /// A queue or stream, a memory object or its kind, a pointer, and an offset.
@@ -50,6 +50,37 @@ impl Grid {
     pub fn raw(self) -> clferry_grid {
         let Self(size, blocks, halo, periodic, corners) = self;
         clferry_grid { size, blocks, halo, periodic, corners }
+    }
+}
+
+/// A block's place, its axes from the fastest to the slowest, and their strides.
+#[derive(Clone, Copy, FromPyObject)]
+pub struct Memory(Place, [usize; 4], [usize; 4]);
+
+impl Memory {
+    pub fn raw(self) -> BlockMemory {
+        BlockMemory { place: self.0.raw(), order: self.1, strides: Some(self.2) }
+    }
+}
+
+/// A block's memory, and the origin and the size of its stored, owned and wanted cells.
+#[derive(Clone, Copy, FromPyObject)]
+pub struct Block(Memory, [([i64; 3], [usize; 3]); 3]);
+
+impl Block {
+    pub fn raw(self) -> untyped::Block {
+        (self.0.raw(), self.1.map(|(origin, size)| clferry_box { origin, size }))
+    }
+}
+
+/// A cell, the period, whether corners are filled, and the dimensions of the blocks if there are any.
+#[derive(Clone, Copy, FromPyObject)]
+pub struct Field(Cell, [usize; 3], bool, Option<usize>);
+
+impl Field {
+    pub fn raw(self) -> untyped::Field {
+        let Self((item_size, components), period, corners, numpy_dimensions) = self;
+        untyped::Field { item_size, components, period, corners, numpy_dimensions }
     }
 }
 

@@ -4,15 +4,15 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 #[cfg(target_os = "linux")]
 use clferry::untyped::Direction;
-use clferry::untyped::Lifespan;
 use clferry::untyped::header::clferry_piece;
+use clferry::untyped::{Cell, Lifespan};
 use clferry::{Error, Report, untyped};
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
 
 #[cfg(target_os = "linux")]
 use crate::comm::Comm;
-use crate::convert::{Grid, Place, Rect, call, exception, exception_for};
+use crate::convert::{Block, Field, Grid, Memory, Place, Rect, call, exception, exception_for};
 use crate::engine::Engine;
 use crate::gil::DroppedWithoutGil;
 use crate::layout::Layout;
@@ -128,22 +128,45 @@ impl Exchange {
         call(py, || unsafe { self.exchange.add_image(&src.raw(), &dst.raw(), region) })
     }
 
+    fn add_blocks(&self, py: Python<'_>, field: Field, blocks: Vec<Block>) -> PyResult<()> {
+        call(py, || unsafe {
+            self.exchange.add_blocks(&field.raw(), blocks.into_iter().map(Block::raw))
+        })
+    }
+
     fn add_halos(
         &self,
         py: Python<'_>,
         grid: Grid,
-        cell_size: usize,
-        blocks: Vec<Place>,
+        cell: Cell,
+        blocks: Vec<Memory>,
     ) -> PyResult<()> {
         call(py, || {
-            let blocks: Vec<_> = blocks.into_iter().map(Place::raw).collect();
             let counted = |count| match blocks.len() {
-                given if given == count => Ok(&blocks[..]),
+                given if given == count => Ok(blocks.into_iter().map(Memory::raw)),
                 given => Err(Error::Invalid(format!(
                     "{given} arrays were given for a grid of {count} blocks"
                 ))),
             };
-            unsafe { self.exchange.add_halos(&grid.raw(), cell_size, counted) }
+            unsafe { self.exchange.add_halos(&grid.raw(), cell, counted) }
+        })
+    }
+
+    /// `arguments` are the field, the blocks and the tag. The other ranks hear if a number does not fit its type.
+    #[cfg(target_os = "linux")]
+    fn add_rank_blocks(
+        &self,
+        comm: &Bound<'_, Comm>,
+        arguments: &Bound<'_, PyAny>,
+    ) -> PyResult<()> {
+        let (py, open) = (comm.py(), comm.get().open(comm.py())?);
+        let (field, blocks, tag): (Field, Vec<Block>, i32) =
+            arguments.extract().inspect_err(|_| _ = comm.get().refuse_collective(py))?;
+        call(py, || unsafe {
+            open.add_blocks(
+                Ok((&self.exchange, field.raw(), blocks.into_iter().map(Block::raw))),
+                tag,
+            )
         })
     }
 
@@ -174,13 +197,13 @@ impl Exchange {
         &self,
         comm: &Bound<'_, Comm>,
         grid: Grid,
-        cell_size: usize,
-        block: Place,
+        cell: Cell,
+        block: Memory,
         tag: i32,
     ) -> PyResult<()> {
         let open = comm.get().open(comm.py())?;
         call(comm.py(), || unsafe {
-            open.add_halos(&self.exchange, &grid.raw(), cell_size, &block.raw(), tag)
+            open.add_halos(&self.exchange, &grid.raw(), cell, &block.raw(), tag)
         })
     }
 

@@ -1,11 +1,14 @@
 //! A CUDA context, which is current only during our calls, and host memory pinned through one.
 
 use std::ptr::null_mut;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, Weak};
 
 use cudarc::driver::sys::{CU_MEMHOSTREGISTER_PORTABLE, CUcontext, CUresult};
 
-use super::stream::{Event, Stream};
+use super::kernel::Kernels;
+use super::memory::{Allocation, KEPT_SCRATCH};
+use super::stream::{RawEvent, RawStream};
 use super::{has_code, ordinal, warn};
 use crate::base::error::Result;
 use crate::base::sync::{lock, unique_id};
@@ -33,8 +36,12 @@ impl Handle {
 
 pub struct Context {
     // Fields drop in this order, and the context must go last.
-    pub(super) streams: Cache<Stream>,
-    pub(super) events: Cache<Event>,
+    pub(super) streams: Cache<RawStream>,
+    pub(super) events: Cache<RawEvent>,
+    pub(super) scratch: Cache<Allocation>,
+    pub(super) kernels: Mutex<Kernels>,
+    /// Cleared once the driver has failed to compile the pack kernels.
+    pub builds_kernels: AtomicBool,
     /// For each context whose memory this one has asked to write: whether it may.
     peers: Mutex<Vec<(u64, Result<()>)>>,
     pub(super) handle: Handle,
@@ -51,11 +58,13 @@ enum Owner {
 
 impl Context {
     fn over(handle: Handle, owner: Owner) -> Arc<Self> {
-        let (streams, events, peers) = (Cache::keeping(32), Cache::keeping(64), Mutex::default());
         Arc::new(Self {
-            streams,
-            events,
-            peers,
+            streams: Cache::keeping(32),
+            events: Cache::keeping(64),
+            scratch: Cache::keeping(KEPT_SCRATCH),
+            kernels: Mutex::default(),
+            builds_kernels: true.into(),
+            peers: Mutex::default(),
             handle,
             _owner: owner,
             gpu: handle.1,
@@ -96,7 +105,20 @@ impl Context {
         cu!(gpu, cuDevicePrimaryCtxGetState(ordinal(gpu), &raw mut flags, &raw mut active))?;
         let primary = (active != 0 || raw.is_null()).then(|| Self::primary(gpu)).transpose()?;
         let same = primary.filter(|primary| raw.is_null() || primary.handle.raw() == raw);
-        Ok(same.unwrap_or_else(|| Self::over(Handle(raw as usize, gpu), Owner::App)))
+        Ok(same.unwrap_or_else(|| Self::of_app(Handle(raw as usize, gpu))))
+    }
+
+    /// Pointers that are in use together share one value, so that a kernel can move bytes between them.
+    fn of_app(handle: Handle) -> Arc<Self> {
+        static KNOWN: Mutex<Vec<(usize, Weak<Context>)>> = Mutex::new(Vec::new());
+        let mut known = lock(&KNOWN);
+        known.retain(|known| known.1.strong_count() > 0);
+        let mut same = known.iter().filter(|known| known.0 == handle.0);
+        same.find_map(|known| known.1.upgrade()).unwrap_or_else(|| {
+            let context = Self::over(handle, Owner::App);
+            known.push((handle.0, Arc::downgrade(&context)));
+            context
+        })
     }
 
     pub fn is_app_owned(&self) -> bool {
@@ -117,7 +139,7 @@ impl Context {
         if has_code(&outcome, CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) {
             outcome = Ok(());
         }
-        // An app's context gets a new id at each adoption, so remembering it would only pile up.
+        // An app's context gets a new id whenever it is adopted anew, so remembering it would only pile up.
         peers.extend((!peer.is_app_owned()).then(|| (peer.id, outcome.clone())));
         outcome
     }

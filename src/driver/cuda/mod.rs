@@ -12,9 +12,11 @@ macro_rules! cu {
     }};
 }
 
+mod commands;
 mod context;
 mod contexts;
-
+mod kernel;
+mod memory;
 mod pointer;
 mod shared;
 mod stream;
@@ -23,11 +25,14 @@ use std::ffi::{CStr, c_char};
 
 use cudarc::driver::sys::{self, CUresult};
 
+pub use self::commands::Commands;
 pub use self::context::Context;
 pub use self::contexts::Contexts;
-pub use self::pointer::{Memory, PointerKind, Range, describe};
+pub use self::kernel::Kernel;
+pub use self::memory::{Memory, Range};
+pub use self::pointer::{PointerKind, describe};
 pub use self::shared::{Imported, Shared};
-pub use self::stream::{AppStream, Mark};
+pub use self::stream::{AppStream, Mark, Stream};
 use super::info::{DeviceInfo, DeviceKind, format_uuid};
 use crate::base::error::{Error, Result};
 

@@ -1,4 +1,4 @@
-//! Memory that CUDA addresses, and what an app's pointer turns out to be.
+//! What an app's pointer turns out to be.
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
@@ -7,7 +7,7 @@ use std::sync::Arc;
 use cudarc::driver::sys::CUpointer_attribute::*;
 use cudarc::driver::sys::{CUcontext, CUmemorytype};
 
-use super::{AppStream, Context, ordinal, warn};
+use super::{AppStream, Context, ordinal};
 use crate::base::error::{Error, Result};
 use crate::driver::list::devices;
 
@@ -25,83 +25,6 @@ pub enum PointerKind {
     Pageable,
 }
 
-/// Device or managed memory.
-pub struct Memory {
-    pub context: Arc<Context>,
-    address: u64,
-    len: usize,
-    managed: bool,
-    owned: bool,
-    /// It is an app's, from a memory pool or mapped by hand. Peer access between contexts does not
-    /// cover such memory, and no probe has tried it.
-    pub pooled: bool,
-    /// The mapping that it is a part of.
-    _whole: Option<Arc<super::Shared>>,
-}
-
-/// Some bytes that CUDA can copy.
-#[derive(Clone, Copy)]
-pub struct Range<'a> {
-    pub context: &'a Context,
-    pub(super) address: u64,
-    pub(super) len: usize,
-    pub(super) managed: bool,
-    /// We mapped it ourselves, and `Shared::grant` has opened it to the GPU that copies.
-    pub(super) granted: bool,
-}
-
-impl Memory {
-    pub fn allocate(context: Arc<Context>, len: usize) -> Result<Self> {
-        let mut address = 0;
-        context.handle.within(|| cu!(context.gpu, cuMemAlloc_v2(&raw mut address, len)))?;
-        Ok(Self { context, address, len, managed: false, owned: true, pooled: false, _whole: None })
-    }
-
-    /// # Safety
-    /// The bytes are such memory of `context`, and outlive the result.
-    pub unsafe fn borrow(
-        context: Arc<Context>,
-        address: u64,
-        len: usize,
-        managed: bool,
-        pooled: bool,
-    ) -> Self {
-        Self { context, address, len, managed, pooled, owned: false, _whole: None }
-    }
-
-    pub fn within(whole: &Arc<super::Shared>, offset: usize, len: usize) -> Self {
-        let (context, address) = (whole.context.clone(), whole.part(offset, len).address);
-        Self {
-            context,
-            address,
-            len,
-            managed: false,
-            owned: false,
-            pooled: false,
-            _whole: Some(whole.clone()),
-        }
-    }
-
-    pub fn part(&self, offset: usize, len: usize) -> Range<'_> {
-        assert!(offset <= self.len && len <= self.len - offset, "copy outside its memory");
-        Range {
-            context: &self.context,
-            address: self.address + offset as u64,
-            len,
-            managed: self.managed,
-            granted: false,
-        }
-    }
-}
-
-impl Drop for Memory {
-    fn drop(&mut self) {
-        if self.owned {
-            warn(self.context.handle.within(|| cu!(self.context.gpu, cuMemFree_v2(self.address))));
-        }
-    }
-}
-
 pub struct Described {
     pub kind: PointerKind,
     /// The start and length of the allocation, if CUDA made it.
@@ -109,7 +32,7 @@ pub struct Described {
     /// The memory's context; pageable memory has none.
     pub context: Option<Arc<Context>>,
     pub streams: Vec<AppStream>,
-    /// See [`Memory::pooled`].
+    /// See [`Memory::pooled`](super::Memory::pooled).
     pub pooled: bool,
 }
 

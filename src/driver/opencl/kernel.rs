@@ -12,6 +12,7 @@ use super::call::{Handle, Kind, text};
 use super::{Commands, Context, Mem, Queue, Raw};
 use crate::base::error::{Error, Result};
 use crate::base::sync::lock;
+use crate::driver::argument::Argument;
 
 /// The size of a launch is rounded up to this, so that the driver can choose whole work-groups.
 const GROUP: usize = 64;
@@ -34,14 +35,7 @@ pub struct Kernels {
     made: Vec<(&'static CStr, String, Arc<Kernel>)>,
 }
 
-#[derive(Clone, Copy)]
-pub enum Arg<'a> {
-    Mem(&'a Mem),
-    /// A buffer that the kernel does not use. Each real buffer adds to the time of a launch.
-    Null,
-    U32(usize),
-    U64(usize),
-}
+pub type Arg<'a> = Argument<&'a Mem>;
 
 impl Context {
     /// The kernel `name` of `source`, built with the compiler options `defines`.

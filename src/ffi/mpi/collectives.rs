@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use super::comm::{clferry_comm, usable};
 use crate::base::error::Result;
 use crate::base::units::mul;
-use crate::ffi::boundary::{guard, reference};
+use crate::ffi::boundary::{guard, note_transfer, reference};
 use crate::ops::mpi::collective::Collective;
 use crate::untyped::arithmetic;
 use crate::untyped::header::*;
@@ -20,7 +20,9 @@ unsafe fn run(
         let with_places = |(collective, part)| {
             Ok((collective, [reference(src, "src")?, reference(dst, "dst")?], part))
         };
-        usable(comm)?.collective(described.and_then(with_places))
+        let report = usable(comm)?.collective(described.and_then(with_places))?;
+        note_transfer(report.route, report.link_bytes);
+        Ok(())
     })
 }
 
@@ -64,7 +66,7 @@ pub unsafe extern "C" fn clferry_comm_all_reduce(
     operation: cl_uint,
 ) -> cl_int {
     let described = arithmetic(data_type, operation).and_then(|arithmetic| {
-        Ok((Collective::AllReduce(arithmetic), mul(length, arithmetic.element)?))
+        Ok((Collective::AllReduce(arithmetic), mul(length, arithmetic.element())?))
     });
     unsafe { run(comm, [src, dst], described) }
 }

@@ -1,11 +1,11 @@
-//! The messages of an exchange, and the halos of a grid that is cut among ranks.
+//! The messages of an exchange, and the blocks of a grid that is cut among ranks.
 
 use std::ffi::c_int;
 
 use super::comm::{clferry_comm, usable};
 use crate::base::direction::Direction;
 use crate::ffi::boundary::{guard, reference, store, triple};
-use crate::ffi::exchange::{clferry_exchange, exchange_at};
+use crate::ffi::exchange::{block_list, clferry_exchange, exchange_at};
 use crate::untyped::header::*;
 
 unsafe fn add_piece(
@@ -77,9 +77,27 @@ pub unsafe extern "C" fn clferry_exchange_add_rank_halos(
         comm.add_halos(
             exchange,
             reference(grid, "grid")?,
-            cell_size,
-            reference(block, "block")?,
+            (cell_size, 1),
+            &reference(block, "block")?.into(),
             tag,
         )
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn clferry_exchange_add_rank_blocks(
+    exchange: *mut clferry_exchange,
+    comm: *mut clferry_comm,
+    blocks: *const clferry_block,
+    count: usize,
+    cell_size: usize,
+    period: *const usize,
+    corners: cl_bool,
+    tag: c_int,
+) -> cl_int {
+    guard(|| unsafe {
+        let arguments = block_list((blocks, count), cell_size, period, corners)
+            .and_then(|(field, blocks)| Ok((exchange_at(exchange)?, field, blocks)));
+        usable(comm)?.add_blocks(arguments, tag)
     })
 }

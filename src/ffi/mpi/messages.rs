@@ -4,9 +4,11 @@ use std::ffi::c_int;
 use std::ptr::{NonNull, null_mut};
 use std::time::Duration;
 
+use rustc_hash::FxHashSet;
+
 use super::comm::{clferry_comm, usable};
-use crate::base::error::Result;
-use crate::ffi::boundary::{self, guard, reference, result, store};
+use crate::base::error::{Error, Result};
+use crate::ffi::boundary::{self, array, guard, reference, result, store};
 use crate::ops::mpi::Status;
 use crate::schedule::Caller;
 use crate::untyped::Request;
@@ -156,5 +158,109 @@ pub unsafe extern "C" fn clferry_request_test(
         let mut ended = NonNull::new(ended).ok_or_else(|| boundary::null("ended"))?;
         ended.write(0);
         finish(request, status, ended.as_mut(), |request| request.wait_timeout(Duration::ZERO))
+    })
+}
+
+/// Waits for the request at `index`, frees it, and sets it to null.
+unsafe fn finish_entry(
+    requests: *mut *mut clferry_request,
+    index: usize,
+    status: *mut clferry_status,
+) -> Result<()> {
+    let request = unsafe { requests.add(index).replace(null_mut()) };
+    unsafe { finish(request, status, &mut 0, |request| Some(request.wait())) }
+}
+
+/// The entries that are not null, with their positions, if this thread may wait for all of them.
+unsafe fn pending<'a>(
+    requests: *mut *mut clferry_request,
+    count: usize,
+) -> Result<Vec<(usize, &'a Request)>> {
+    let entries = unsafe { array(requests, count, "requests") }?.iter().enumerate();
+    let pending: Vec<_> =
+        entries.filter_map(|(index, entry)| Some((index, unsafe { entry.as_ref() }?))).collect();
+    let mut seen = FxHashSet::default();
+    if let Some((index, _)) =
+        pending.iter().find(|(_, request)| !seen.insert(std::ptr::from_ref(*request)))
+    {
+        return Err(Error::Invalid(format!("request {index} is in the list twice")));
+    }
+    pending.iter().try_for_each(|(_, request)| request.check_thread()).map(|()| pending)
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn clferry_request_wait_all(
+    requests: *mut *mut clferry_request,
+    count: usize,
+    statuses: *mut clferry_status,
+) -> cl_int {
+    guard(|| unsafe {
+        let indices: Vec<_> =
+            pending(requests, count)?.into_iter().map(|(index, _)| index).collect();
+        let status = |index| if statuses.is_null() { statuses } else { statuses.add(index) };
+        indices
+            .into_iter()
+            .map(|index| finish_entry(requests, index, status(index)))
+            .fold(Ok(()), Result::and)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn clferry_request_wait_any(
+    requests: *mut *mut clferry_request,
+    count: usize,
+    index: *mut usize,
+    status: *mut clferry_status,
+) -> cl_int {
+    guard(|| unsafe {
+        let index = NonNull::new(index).ok_or_else(|| boundary::null("index"))?;
+        index.write(count);
+        let (indices, pending): (Vec<_>, Vec<_>) = pending(requests, count)?.into_iter().unzip();
+        let Some(first) = Request::first_to_end(&pending, None)? else { return Ok(()) };
+        index.write(indices[first]);
+        finish_entry(requests, indices[first], status)
+    })
+}
+
+/// Says whether there was a message before `timeout` had passed.
+unsafe fn probe(
+    comm: *mut clferry_comm,
+    (rank, tag): (c_int, c_int),
+    timeout: Option<Duration>,
+    (status, size): (*mut clferry_status, *mut usize),
+) -> Result<bool> {
+    let Some(found) = unsafe { usable(comm) }?.probe(rank, tag, timeout)? else { return Ok(false) };
+    unsafe {
+        store(status, found.0);
+        store(size, found.1);
+    }
+    Ok(true)
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn clferry_probe(
+    comm: *mut clferry_comm,
+    rank: c_int,
+    tag: c_int,
+    status: *mut clferry_status,
+    size: *mut usize,
+) -> cl_int {
+    guard(|| unsafe { probe(comm, (rank, tag), None, (status, size)).map(drop) })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn clferry_iprobe(
+    comm: *mut clferry_comm,
+    rank: c_int,
+    tag: c_int,
+    found: *mut cl_bool,
+    status: *mut clferry_status,
+    size: *mut usize,
+) -> cl_int {
+    guard(|| unsafe {
+        let found = NonNull::new(found).ok_or_else(|| boundary::null("found"))?;
+        found.write(0);
+        found.write(probe(comm, (rank, tag), Some(Duration::ZERO), (status, size))?.into());
+        Ok(())
     })
 }

@@ -47,6 +47,29 @@ const _: unsafe extern "C" fn(*mut clferry_request, *mut clferry_status) -> cl_i
     clferry_request_wait;
 const _: unsafe extern "C" fn(*mut clferry_request, *mut cl_bool, *mut clferry_status) -> cl_int =
     clferry_request_test;
+const _: unsafe extern "C" fn(*mut *mut clferry_request, usize, *mut clferry_status) -> cl_int =
+    clferry_request_wait_all;
+const _: unsafe extern "C" fn(
+    *mut *mut clferry_request,
+    usize,
+    *mut usize,
+    *mut clferry_status,
+) -> cl_int = clferry_request_wait_any;
+const _: unsafe extern "C" fn(
+    *mut clferry_comm,
+    i32,
+    i32,
+    *mut clferry_status,
+    *mut usize,
+) -> cl_int = clferry_probe;
+const _: unsafe extern "C" fn(
+    *mut clferry_comm,
+    i32,
+    i32,
+    *mut cl_bool,
+    *mut clferry_status,
+    *mut usize,
+) -> cl_int = clferry_iprobe;
 const _: unsafe extern "C" fn(
     *mut clferry_exchange,
     *mut clferry_comm,
@@ -63,6 +86,16 @@ const _: unsafe extern "C" fn(
     i32,
     i32,
 ) -> cl_int = clferry_exchange_add_recv;
+const _: unsafe extern "C" fn(
+    *mut clferry_exchange,
+    *mut clferry_comm,
+    *const clferry_block,
+    usize,
+    usize,
+    *const usize,
+    cl_bool,
+    i32,
+) -> cl_int = clferry_exchange_add_rank_blocks;
 const _: unsafe extern "C" fn(
     *mut clferry_comm,
     *const clferry_grid,

@@ -5,9 +5,8 @@ use std::sync::Arc;
 use super::Memory;
 use crate::base::direction::Direction;
 use crate::base::error::Result;
+use crate::driver::cuda;
 use crate::driver::info::DeviceInfo;
-use crate::driver::span::Span;
-use crate::driver::{Pending, cuda};
 use crate::memory::pool::pinner::PinTarget;
 use crate::memory::storage::Storage;
 use crate::planner::route::End;
@@ -31,15 +30,6 @@ impl Memory for cuda::Memory {
 
     fn pin_target(&self) -> Option<PinTarget> {
         Some(PinTarget::of_cuda(&self.context))
-    }
-
-    fn copy_host<'a>(
-        &'a self,
-        offset: usize,
-        host: Span<'a>,
-        direction: Direction,
-    ) -> Result<Box<dyn Pending + 'a>> {
-        Ok(Box::new(self.start_host_copy(offset, host, direction)?))
     }
 
     fn cuda_owner(&self) -> Option<&Arc<cuda::Context>> {

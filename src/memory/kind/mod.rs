@@ -1,7 +1,7 @@
 //! The kinds of memory that can be an end of a move. Each has one file, which implements [`Memory`].
 //!
-//! The routes reach an end in one of three ways. They copy host memory themselves, give OpenCL
-//! commands and kernels to an OpenCL buffer, and ask any other kind for [`Memory::copy_host`].
+//! The routes reach an end in one of three ways. They copy host memory themselves, and give commands and
+//! kernels to an OpenCL queue or to a CUDA stream.
 
 mod cuda;
 pub mod host;
@@ -13,9 +13,8 @@ use self::host::HostMemory;
 use self::opencl::OpenClMemory;
 use crate::base::direction::Direction;
 use crate::base::error::Result;
+use crate::driver;
 use crate::driver::info::DeviceInfo;
-use crate::driver::span::Span;
-use crate::driver::{self, Pending};
 use crate::memory::pool::block::Block;
 use crate::memory::pool::pinner::PinTarget;
 use crate::memory::storage::Storage;
@@ -46,21 +45,6 @@ pub trait Memory: Send + Sync {
     /// The block of host memory in which the bytes lie, if they lie in one.
     fn host_block(&self) -> Option<&Block> {
         None
-    }
-
-    /// Starts the driver's copy between `host` and the bytes from `offset` on.
-    fn copy_host<'a>(
-        &'a self,
-        _offset: usize,
-        _host: Span<'a>,
-        _direction: Direction,
-    ) -> Result<Box<dyn Pending + 'a>> {
-        unreachable!("the routes copy host memory and OpenCL buffers themselves")
-    }
-
-    /// Whether the device can pack rows and short pieces. If not, each takes a command.
-    fn has_kernels(&self) -> bool {
-        false
     }
 
     /// Whether a peer copy can use the memory where it lies.

@@ -118,10 +118,6 @@ impl Memory for OpenClMemory {
         }
     }
 
-    fn has_kernels(&self) -> bool {
-        true
-    }
-
     /// CUDA cannot address an ordinary `cl_mem`, and on most drivers a buffer that an app's kernels
     /// may be using is left to the app's queue.
     fn is_reachable_by_peers(&self) -> bool {

@@ -7,8 +7,9 @@ use std::ops::Range;
 use crate::api::buffer::extent::{Extent, check_same_length};
 use crate::base::direction::Direction;
 use crate::base::error::{Error, Result};
-use crate::core::flow::{Flow, Reducer};
+use crate::core::flow::Flow;
 use crate::core::moves::{MAX_MOVES, Move, Moves, Operation};
+use crate::core::reducer::Reducer;
 use crate::memory::region::Region;
 use crate::planner::chunks::share;
 

@@ -1,21 +1,22 @@
 //! Collectives over a group of devices, on typed buffers.
 
 pub(crate) mod flows;
-mod reduction;
+mod number;
 
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-pub use self::reduction::{Arithmetic, Number, Reduction};
+pub use self::number::Number;
 use crate::api::buffer::extent::Extent;
 use crate::api::buffer::{Buffer, Endpoint};
 use crate::api::device::Device;
 use crate::api::engine::Engine;
 use crate::base::error::{Error, Result};
 use crate::core::Core;
-use crate::core::flow::{Reducer, Scratch};
 use crate::core::moves::Moves;
+use crate::core::reducer::{Reducer, Scratch};
+use crate::planner::arithmetic::{Arithmetic, Reduction};
 use crate::schedule::transfer::Transfer;
 
 /// Devices that take part in collectives together, from [`Engine::group`].
@@ -100,7 +101,11 @@ impl Group {
     }
 
     fn reducer<T: Number>(&self, reduction: Reduction, rank: usize) -> Result<Reducer> {
-        reduction.reducer::<T>(&self.core, &self.members[rank].scratch)
+        Reducer::with_scratch(
+            &self.core,
+            &self.members[rank].scratch,
+            Arithmetic::new(reduction, T::DATA_TYPE)?,
+        )
     }
 
     /// Copies `src`, which may be anywhere, to each of `dsts`. Staged, it is read only once.
@@ -181,7 +186,7 @@ impl Group {
     /// Combines `srcs`, element by element, into `dst`, which is on one of the group's devices.
     ///
     /// Each element is computed once, in a fixed order, so a rerun gives the same bits. The first
-    /// use of an operation and type on a device builds a kernel, before the call returns.
+    /// use of a type on a device builds a kernel, before the call returns.
     ///
     /// ```
     /// # let engine = clferry::Engine::new()?;
@@ -194,7 +199,7 @@ impl Group {
     /// ```
     ///
     /// # Errors
-    /// [`Error::Invalid`] for `f64` on a device without double precision.
+    /// [`Error::Invalid`] for `f64` on a device without double precision, or for a mean of integers.
     pub fn reduce<T: Number>(
         &self,
         reduction: Reduction,

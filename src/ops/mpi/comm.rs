@@ -1,14 +1,15 @@
 //! A communicator as all languages have it: making it, starting its messages, and closing it.
 
 use std::sync::{Arc, Mutex, Weak};
-use std::{slice, thread};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use smallvec::smallvec;
 
 use super::message::Messenger;
 use super::node;
 use super::region::Region;
-use super::request::{Message, Status};
+use super::request::{Message, Probed, Status};
 use super::vote::{Ballot, CLOSING, Voter};
 use crate::api::engine::from_environment;
 use crate::base::direction::Direction;
@@ -17,6 +18,7 @@ use crate::base::process;
 use crate::base::sync::lock;
 use crate::core::Core;
 use crate::core::channel::check_thread;
+use crate::core::exchange::Exchange;
 use crate::driver::mark::Mark;
 use crate::planner::route::Route;
 use crate::route::remote::cargo::Cargo;
@@ -136,6 +138,16 @@ impl Comm {
     ) -> Result<()> {
         self.check_usable()?;
         self.core.check_owns(&region.core)?;
+        self.check_envelope(peer, tag)
+    }
+
+    pub(super) fn check_exchange(&self, exchange: &Exchange, tag: i32) -> Result<()> {
+        self.check_usable()?;
+        exchange.core.check_owns(&self.core)?;
+        self.check_envelope(None, Some(tag))
+    }
+
+    pub(super) fn check_envelope(&self, peer: Option<Rank>, tag: Option<i32>) -> Result<()> {
         peer.map_or(Ok(()), |peer| self.check_rank(peer))?;
         match tag {
             Some(tag @ ..0) => Err(Error::Invalid(format!("tag {tag} is negative"))),
@@ -189,6 +201,28 @@ impl Comm {
         Ok([self.send_checked(outgoing, to, send_tag)?, receive])
     }
 
+    /// The oldest message that such a receive would meet, or `None` if `timeout` passes first.
+    pub(crate) fn probe(
+        &self,
+        from: Option<Rank>,
+        tag: Option<i32>,
+        timeout: Option<Duration>,
+    ) -> Result<Option<Probed>> {
+        self.check_usable()?;
+        self.check_envelope(from, tag)?;
+        let probing = self.endpoint.begin_probing(Pattern { rank: from, tag: tag.map(Tag::from) });
+        let found = || {
+            // A rank announces all its messages before it closes, so the search comes last. A caller that
+            // does not wait may yet send the message itself.
+            let can_come =
+                if timeout == Some(Duration::ZERO) { Ok(()) } else { probing.check_can_come() };
+            probing.find().map(Ok).or(can_come.err().map(Err))
+        };
+        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        let found = self.core.scheduler.wait_on_ranks(None, deadline, found).transpose()?;
+        Ok(found.map(|Envelope { peer, tag, len }| Probed { peer, tag: tag as i32, bytes: len }))
+    }
+
     /// Waits for both, and gives the receive's status.
     pub(crate) fn wait_for_both([send, receive]: [Message; 2]) -> Result<Status> {
         send.wait().and(receive.wait())
@@ -208,11 +242,8 @@ impl Comm {
         };
         let claim = Some(self.core.scheduler.claim(&spec.accesses)?);
         // Even a blocking call uses a marker, so that other messages move while the queue is busy.
-        let launch = Launch::after(
-            slice::from_ref(&region.storage),
-            region.queue.as_slice(),
-            Caller::Returns,
-        )?;
+        let launch =
+            Launch::after(&region.storage.streams, region.queue.as_slice(), Caller::Returns)?;
         Ok(Checked { cargo, spec, launch: Launch { caller, claim, ..launch } })
     }
 

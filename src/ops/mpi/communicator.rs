@@ -3,11 +3,12 @@
 use std::fmt;
 use std::marker::PhantomData;
 use std::rc::Rc;
+use std::time::Duration;
 
 use super::comm::Comm;
 use super::device_choice::device_for_rank;
 use super::region::Region;
-use super::request::{Message, Request, Status};
+use super::request::{Message, Probed, Request, Status};
 use crate::api::device::Device;
 use crate::api::engine::Engine;
 use crate::base::error::{Error, Result};
@@ -139,6 +140,25 @@ impl Communicator {
         tag: impl Into<Option<i32>>,
     ) -> Result<Request<'_>> {
         self.comm.start_receive(&dst.into(), from.into(), tag.into(), Caller::Returns).map(request)
+    }
+
+    /// Waits until a message that no receive has met is there. The next receive with its rank and tag gets it.
+    /// `None` takes any rank, or any tag.
+    pub fn probe(
+        &self,
+        from: impl Into<Option<i32>>,
+        tag: impl Into<Option<i32>>,
+    ) -> Result<Probed> {
+        Ok(self.comm.probe(from.into(), tag.into(), None)?.expect("there is no timeout"))
+    }
+
+    /// As [`probe`](Self::probe), without waiting.
+    pub fn iprobe(
+        &self,
+        from: impl Into<Option<i32>>,
+        tag: impl Into<Option<i32>>,
+    ) -> Result<Option<Probed>> {
+        self.comm.probe(from.into(), tag.into(), Some(Duration::ZERO))
     }
 
     /// Cuts a grid of `size` cells among the ranks of a Cartesian communicator. Its first dimension is the

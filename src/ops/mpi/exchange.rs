@@ -21,6 +21,7 @@ impl Comm {
         exchange.core.check_owns(&self.core)?;
         self.check_end(region, Some(rank), Some(tag))?;
         let mv = RankMove { storage: &region.storage, rect: region.rect, direction, rank, tag };
-        exchange.add(|moves| moves.add_rank_moves(&self.endpoint, &[mv]))
+        exchange
+            .add(|moves| moves.add_rank_moves(&self.endpoint, &self.messenger.device_path, &[mv]))
     }
 }

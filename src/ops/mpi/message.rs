@@ -1,16 +1,18 @@
 //! The work of one send and of one receive: the handshake, if the message is long, and then its route.
 
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use super::device_slots::{self, DeviceLink};
 use crate::base::error::{Error, Result};
 use crate::base::sync::lock;
 use crate::base::units::KIB;
 use crate::core::Core;
+use crate::core::device_slots::DevicePath;
 use crate::planner::chunks::Chunking;
 use crate::planner::compression::Speeds;
+use crate::probe;
 use crate::route::remote::cargo::Cargo;
 use crate::route::remote::codec::{self, StreamRooms};
 use crate::route::remote::receive::Receiver;
@@ -29,27 +31,39 @@ use crate::wire::{Rank, Wire};
 /// The longest message that travels inside its first packet.
 const MAX_INLINE: usize = 32 * KIB;
 
+/// A chunk on the heap is far slower than a device's slot, so a message waits long for one.
+const DEVICE_PATIENCE: Duration = Duration::from_secs(1);
+
 /// Sends and receives the messages of one communicator, and keeps what their handshakes have settled.
 pub struct Messenger {
-    pub core: Arc<Core>,
+    core: Arc<Core>,
+    pub device_path: Arc<DevicePath>,
     peers: Mutex<FxHashMap<Rank, Arc<Peer>>>,
     /// The device slots that the communicator sends through, on the first GPU that needs them. It holds
     /// `None` if they could not be allocated.
-    pub(super) device_slots: OnceLock<Option<Arc<SlotSet>>>,
+    device_slots: OnceLock<Option<Arc<SlotSet>>>,
 }
 
 #[derive(Default)]
 struct Peer {
     has_mapped_our_ring: OnceLock<bool>,
     ring: OnceLock<SharedWire>,
-    device: DeviceLink,
+    has_mapped_our_device_slots: OnceLock<bool>,
+    /// They are mapped only for the GPU that first received through them.
+    device_slots: OnceLock<SharedWire>,
     /// What compressed messages to this rank have measured.
     speeds: Arc<Mutex<Speeds>>,
 }
 
 impl Messenger {
     pub fn new(core: &Arc<Core>) -> Self {
-        Self { core: core.clone(), peers: Mutex::default(), device_slots: OnceLock::new() }
+        let device_path = Arc::new(DevicePath::new(core, probe::device_slots::run));
+        Self {
+            core: core.clone(),
+            device_path,
+            peers: Mutex::default(),
+            device_slots: OnceLock::new(),
+        }
     }
 
     /// Builds the kernels that a message's cargo needs.
@@ -78,7 +92,7 @@ impl Messenger {
         let (peer, terms) =
             (self.peer(lane.peer()), handshake::request_terms(task, lane, None).await?);
         let by_device = match terms.path {
-            Path::SharedDevice => self.device_sender(task, lane, cargo, &peer.device).await?,
+            Path::SharedDevice => self.device_sender(task, lane, cargo, &peer).await?,
             _ => None,
         };
         let sender = match by_device {
@@ -102,12 +116,46 @@ impl Messenger {
                         self.core.compression,
                         &peer.speeds,
                     ),
-                    device_route: None,
                 }
             }
         };
-        sender.send(task, lane, cargo).await?;
+        let route = sender.device_slots().map(|slots| self.device_path.route(cargo, slots));
+        sender.send(task, lane, cargo, route.transpose()?.as_ref()).await?;
         Ok(sender.wire.path())
+    }
+
+    /// A sender through device slots, if both ends can use them. Communicators that send from the same
+    /// GPU share one set.
+    async fn device_sender(
+        &self,
+        task: &Task,
+        lane: &Lane,
+        cargo: &Cargo,
+        peer: &Peer,
+    ) -> Result<Option<Sender>> {
+        let Some(gpu) = self.device_path.gpu_for(cargo) else { return Ok(None) };
+        let slots = self.device_slots.get_or_init(|| {
+            let allocate = || {
+                let slots = self.device_path.allocate(gpu, usize::MAX);
+                slots.map(|slots| slots.with_patience(DEVICE_PATIENCE))
+            };
+            let warn =
+                |error: &_| log::warn!("messages do not go by {}: {error}", Path::SharedDevice);
+            lane.endpoint
+                .staging
+                .device_slots
+                .get_or_make(gpu.index, allocate)
+                .inspect_err(warn)
+                .ok()
+        });
+        let Some(slots) = slots.as_ref().filter(|slots| slots.lie_on(gpu)) else { return Ok(None) };
+        let is_mapped = &peer.has_mapped_our_device_slots;
+        if is_mapped.get().is_none()
+            && let Some(answer) = self.device_path.offer(task, lane, slots).await?
+        {
+            is_mapped.get_or_init(|| answer);
+        }
+        Ok((is_mapped.get() == Some(&true)).then(|| Sender::through_device(slots, cargo)))
     }
 
     /// Returns the path.
@@ -130,7 +178,10 @@ impl Messenger {
         let (peer, endpoint) = (self.peer(lane.peer()), &lane.endpoint);
         let stream_rooms = StreamRooms::reserve(task, cargo).await?;
         let network = NetworkWire(endpoint.staging.recv_slots.clone());
-        let takes_device_slots = peer.device.can_receive(&self.core, cargo);
+        let takes_device_slots = self
+            .device_path
+            .gpu_for(cargo)
+            .is_some_and(|gpu| peer.device_slots.get().is_none_or(|wire| wire.0.lie_on(gpu)));
         let limit = if takes_device_slots { Path::SharedDevice } else { Path::SharedRing };
         let path = endpoint.best_path_to(lane.peer()).min(limit);
         let terms =
@@ -138,25 +189,20 @@ impl Messenger {
         lane.send(Packet::Accept(Box::new(terms)))?;
         while let Some(offer) = handshake::next_offer(task, lane).await? {
             if offer.path == Path::SharedDevice && takes_device_slots {
-                let mapped =
-                    device_slots::probe_and_map(&self.core, task, lane, cargo, &offer).await?;
-                handshake::answer_offer(lane, offer.path, mapped, &peer.device.slots)?;
+                let mapped = self.device_path.map(task, lane, cargo, &offer).await?;
+                handshake::answer_offer(lane, mapped, &peer.device_slots)?;
             } else {
-                handshake::answer_offer(
-                    lane,
-                    Path::SharedRing,
-                    map_ring_once(lane, &offer),
-                    &peer.ring,
-                )?;
+                let mapped = handshake::usable(lane, Path::SharedRing, map_ring_once(lane, &offer));
+                handshake::answer_offer(lane, mapped, &peer.ring)?;
             }
         }
         let mut receiver = Receiver::new(task, lane);
         receiver.stream_rooms = Some(&stream_rooms);
         receiver.wires.push(&network);
         receiver.wires.extend(peer.ring.get().map(|wire| wire as &dyn Wire));
-        if let Some(wire) = peer.device.slots.get().filter(|_| takes_device_slots) {
+        if let Some(wire) = peer.device_slots.get().filter(|_| takes_device_slots) {
             receiver.wires.push(wire);
-            receiver.device_route = Some(device_slots::route(&self.core, cargo, &wire.0)?);
+            receiver.device_route = Some(self.device_path.route(cargo, &wire.0)?);
         }
         receiver.receive(cargo).await
     }

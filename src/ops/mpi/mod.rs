@@ -16,15 +16,14 @@
 //! # Ok::<(), clferry::Error>(())
 //! ```
 
+mod blocks;
 pub(crate) mod collective;
 pub(crate) mod comm;
 #[cfg(feature = "mpi")]
 mod communicator;
 mod device_choice;
-#[cfg_attr(not(feature = "cuda"), path = "no_device_slots.rs")]
-mod device_slots;
 mod exchange;
-mod halos;
+mod grid;
 mod message;
 mod node;
 mod region;
@@ -38,6 +37,6 @@ pub use self::communicator::Communicator;
 pub use self::region::Region;
 #[cfg(feature = "mpi")]
 pub use self::request::Request;
-pub use self::request::Status;
+pub use self::request::{Probed, Status};
 #[cfg(feature = "mpi")]
 pub use crate::wire::path::Path;

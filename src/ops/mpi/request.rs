@@ -4,7 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 #[cfg(doc)]
 use crate::base::error::Error;
@@ -31,6 +31,18 @@ pub struct Status {
     pub path: Path,
     /// Wall time from this end's call to the end.
     pub elapsed: Duration,
+}
+
+/// A message that waits for its receive.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Probed {
+    /// The rank that sends it.
+    pub peer: i32,
+    /// Its tag.
+    pub tag: i32,
+    /// Its length.
+    pub bytes: usize,
 }
 
 /// A send or receive in progress. It stays on its thread. Dropping it only detaches it, and the message's
@@ -67,6 +79,31 @@ impl Message {
             return Some(Err(error));
         }
         self.transfer.wait_timeout(timeout).map(|outcome| self.status(outcome))
+    }
+
+    /// The position of the first of some messages to end. It is `None` if there are none, or if `timeout`
+    /// passes first.
+    pub fn first_to_end(messages: &[&Self], timeout: Option<Duration>) -> Result<Option<usize>> {
+        messages.iter().try_for_each(|message| message.check_can_wait())?;
+        let Some(scheduler) = messages.first().map(|first| &first.transfer.scheduler) else {
+            return Ok(None);
+        };
+        let ended = || {
+            let found = messages.iter().position(|Self { transfer, .. }| {
+                if !Arc::ptr_eq(&transfer.scheduler, scheduler) {
+                    transfer.scheduler.drive(&transfer.job);
+                }
+                transfer.job.has_ended()
+            });
+            // The wait for such a receive fails it.
+            let is_hopeless = || {
+                timeout.is_none()
+                    && messages.iter().all(|message| message.lane.has_no_sender_left())
+            };
+            found.or_else(|| is_hopeless().then_some(0))
+        };
+        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        Ok(scheduler.wait_on_ranks(None, deadline, ended))
     }
 
     /// Drops `owner` once the message has ended.
@@ -109,6 +146,21 @@ impl Request<'_> {
     /// as the wait.
     pub fn try_wait(&self) -> Option<Result<Status>> {
         self.message.wait_timeout(Duration::ZERO)
+    }
+
+    /// Waits for all of the requests, even if some fail, and then gives their statuses or the first error.
+    pub fn wait_all(requests: &[Self]) -> Result<Vec<Status>> {
+        let outcomes: Vec<_> = requests.iter().map(Self::wait).collect();
+        outcomes.into_iter().collect()
+    }
+
+    /// Waits for the first of the requests to end, and gives its position with its outcome. Remove that
+    /// request before the next call. It is `None` if there are none.
+    pub fn wait_any(requests: &[Self]) -> Option<(usize, Result<Status>)> {
+        let messages: Vec<_> = requests.iter().map(|request| &request.message).collect();
+        // A request that cannot be waited for says so itself.
+        let first = Message::first_to_end(&messages, None).unwrap_or(Some(0))?;
+        Some((first, requests[first].wait()))
     }
 }
 

@@ -3,6 +3,7 @@
 use super::collective::{Collective, Ends};
 use super::communicator::Communicator;
 use super::region::Region;
+use crate::api::block::{Block, PlacedBlock};
 use crate::api::buffer::Endpoint;
 use crate::api::buffer::extent::{Extent, check_same_length};
 use crate::api::exchange::Exchange;
@@ -10,7 +11,9 @@ use crate::base::direction::Direction;
 #[cfg(doc)]
 use crate::base::error::Error;
 use crate::base::error::Result;
-use crate::ops::collective::{Arithmetic, Number, Reduction};
+use crate::ops::collective::Number;
+use crate::planner::arithmetic::{Arithmetic, Reduction};
+use crate::planner::blocks::Field;
 use crate::planner::halo::Decomposition;
 
 /// All that an exchange sends to one neighbour travels together, however many pieces it has. Only the
@@ -53,7 +56,23 @@ impl Exchange {
         block: &impl Endpoint<T>,
         tag: i32,
     ) -> Result<()> {
-        comm.comm.add_halos(&self.0, grid, block.extent(), size_of::<T>(), tag)
+        let place = |shape| PlacedBlock::in_buffer::<T>(&self.0.core, block.extent(), shape);
+        comm.comm.add_halos(&self.0, (grid, &grid.field(size_of::<T>())), place, tag)
+    }
+
+    /// As [`add_blocks`](Self::add_blocks), among the blocks of all ranks. Every rank calls this with its own
+    /// blocks, which may be none. If any rank fails, all get an error, and nothing is added.
+    pub fn add_rank_blocks<T>(
+        &mut self,
+        comm: &Communicator,
+        blocks: &[Block<T>],
+        period: [usize; 3],
+        corners: bool,
+        tag: i32,
+    ) -> Result<()> {
+        let (field, placed) =
+            (Field::new(size_of::<T>(), period, corners), Block::place_all(&self.0.core, blocks));
+        comm.comm.add_blocks(placed.map(|blocks| (&self.0, field, blocks)), tag)
     }
 }
 
@@ -62,13 +81,12 @@ impl Exchange {
 impl Communicator {
     /// Copies the root's `buffer` to every other rank's.
     pub fn broadcast<T>(&self, buffer: &impl Endpoint<T>, root: i32) -> Result<()> {
-        self.comm
-            .collective(Collective::Broadcast { root }, self.ends(buffer.extent(), buffer.extent()))
+        self.collective(Collective::Broadcast { root }, self.ends(buffer.extent(), buffer.extent()))
     }
 
     /// Joins all ranks' sources, one after the other, in each destination.
     pub fn all_gather<T>(&self, src: &impl Endpoint<T>, dst: &impl Endpoint<T>) -> Result<()> {
-        self.comm.collective(Collective::AllGather, self.ends(src.extent(), dst.extent()))
+        self.collective(Collective::AllGather, self.ends(src.extent(), dst.extent()))
     }
 
     /// Each buffer has an equal part for each rank. Part j of rank i's source becomes part i of rank j's
@@ -77,7 +95,7 @@ impl Communicator {
         let whole_parts = src.extent().len.next_multiple_of(self.size() as usize);
         let ends = check_same_length(src.extent().len, whole_parts)
             .and(self.ends(src.extent(), dst.extent()));
-        self.comm.collective(Collective::AllToAll, ends)
+        self.collective(Collective::AllToAll, ends)
     }
 
     /// Combines all ranks' sources, element by element, into each destination.
@@ -87,8 +105,13 @@ impl Communicator {
         src: &impl Endpoint<T>,
         dst: &impl Endpoint<T>,
     ) -> Result<()> {
-        let collective = Collective::AllReduce(Arithmetic::of::<T>(reduction));
-        self.comm.collective(collective, self.ends(src.extent(), dst.extent()))
+        let data_type = T::DATA_TYPE;
+        let ends = Arithmetic::new(reduction, data_type).and(self.ends(src.extent(), dst.extent()));
+        self.collective(Collective::AllReduce(Arithmetic { reduction, data_type }), ends)
+    }
+
+    fn collective(&self, collective: Collective, ends: Result<Ends>) -> Result<()> {
+        self.comm.collective(collective, ends).map(drop)
     }
 
     fn ends(&self, src: &Extent, dst: &Extent) -> Result<Ends> {

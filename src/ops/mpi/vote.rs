@@ -8,8 +8,9 @@ use std::array;
 
 use bytemuck::Pod;
 
-use crate::base::error::Result;
-use crate::ops::collective::{Arithmetic, Reduction};
+use super::comm::Comm;
+use crate::base::error::{Error, Result};
+use crate::planner::arithmetic::{Arithmetic, DataType, Reduction};
 use crate::schedule::Scheduler;
 use crate::wire::Rank;
 use crate::wire::endpoint::Endpoint;
@@ -21,7 +22,7 @@ use crate::wire::slots::WireSlot;
 /// What each rank says.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct Ballot {
-    /// What it is doing: `CLOSING`, a collective's number, or the protocol's version.
+    /// What it is doing: `CLOSING`, `ADDING_BLOCKS`, a collective's number, or the protocol's version.
     pub subject: i64,
     pub bytes: i64,
     /// A collective's root or arithmetic.
@@ -42,6 +43,7 @@ impl Ballot {
 }
 
 pub const CLOSING: i64 = 0;
+pub const ADDING_BLOCKS: i64 = 16;
 
 const FIELDS: usize = 6;
 
@@ -62,13 +64,8 @@ impl Voter<'_> {
         // The greatest of the negated values gives the least.
         let values = [subject, bytes, argument, not_ready, can_use_messages, chunk]
             .map(|value| [-value, value]);
-        let max = Arithmetic::of::<i64>(Reduction::Max);
-        let call = Call {
-            data_type: max.data_type,
-            operation: max.operation(),
-            ..Call::new(CallKind::AllReduce, 2 * FIELDS)
-        };
-        let all: [[i64; 2]; FIELDS] = self.call(call, values, 1)?[0];
+        let all = self.greatest(values.as_flattened())?;
+        let all: [[i64; 2]; FIELDS] = array::from_fn(|field| [all[2 * field], all[2 * field + 1]]);
         Ok(array::from_fn(|side| {
             let [subject, bytes, argument, not_ready, can_use_messages, chunk] =
                 all.map(|[negated, greatest]| [-negated, greatest][side]);
@@ -76,21 +73,32 @@ impl Voter<'_> {
         }))
     }
 
+    /// The greatest of all ranks' values at each position.
+    pub fn greatest(&self, values: &[i64]) -> Result<Vec<i64>> {
+        let max = Arithmetic { reduction: Reduction::Max, data_type: DataType::I64 };
+        self.call(Call::all_reduce(max, values.len()), values, values.len())
+    }
+
     pub fn barrier(&self) -> Result<()> {
-        self.call(Call::new(CallKind::Barrier, 0), 0u8, 0).map(drop)
+        self.call(Call::new(CallKind::Barrier, 0), &[0u8], 0).map(drop)
     }
 
-    /// Gathers one value from each of the `count` ranks of this node, in the order of the ranks.
+    /// Gathers one value from each of the `count` ranks, in the order of the ranks.
+    pub fn gather<T: Pod>(&self, value: T, count: usize) -> Result<Vec<T>> {
+        self.call(Call::new(CallKind::AllGather, size_of::<T>()), &[value], count)
+    }
+
+    /// As `gather`, among the ranks of this node.
     pub fn gather_on_node<T: Pod>(&self, value: T, count: usize) -> Result<Vec<T>> {
-        self.call(Call::new(CallKind::AllGatherOnNode, size_of::<T>()), value, count)
+        self.call(Call::new(CallKind::AllGatherOnNode, size_of::<T>()), &[value], count)
     }
 
-    /// Makes a call that reads one value and writes `count`.
-    fn call<T: Pod>(&self, call: Call, value: T, count: usize) -> Result<Vec<T>> {
-        let size = size_of::<T>();
-        let memory = WireSlot::on_heap(size * (1 + count))?;
-        let (src, dst) = (memory.span().part(0, size), memory.span().part(size, size * count));
-        src.copy_from_slice(bytemuck::bytes_of(&value));
+    /// Makes a call that reads the values, and writes `count` others.
+    fn call<T: Pod>(&self, call: Call, values: &[T], count: usize) -> Result<Vec<T>> {
+        let (size, read) = (size_of::<T>(), size_of_val(values));
+        let memory = WireSlot::on_heap(read + size * count)?;
+        let (src, dst) = (memory.span().part(0, read), memory.span().part(read, size * count));
+        src.copy_from_slice(bytemuck::cast_slice(values));
         // SAFETY: the call uses those two parts of the memory, which is read only once the call has ended.
         self.wait(unsafe {
             self.mailbox.post(Call { src: src.start(), dst: dst.start(), ..call }, memory.clone())
@@ -107,5 +115,27 @@ impl Voter<'_> {
         };
         let ended = || if receipt.is_done() { Some(Ok(())) } else { check().err().map(Err) };
         self.scheduler.wait_on_ranks(None, None, ended).expect("there is no deadline")
+    }
+}
+
+impl Comm {
+    /// The least of each field, if all ranks agree and none has failed. `local` is this rank's outcome.
+    pub(super) fn agree<T>(&self, ballot: Ballot, local: Result<T>) -> Result<(Ballot, T)> {
+        let counted = self.voter().vote(ballot, local.is_ok());
+        let local = local?;
+        let [least, most] = counted?;
+        let problem = if least.subject == CLOSING {
+            "another rank has closed its communicator".into()
+        } else if let Some(rank) = most.rank_not_ready() {
+            let reason = "its part of the collective failed".into();
+            return Err(Error::Remote { rank, reason });
+        } else if (least.subject, least.argument) != (most.subject, most.argument) {
+            "the ranks differ in their collective, or in its root, type or operation".into()
+        } else if least.bytes != most.bytes {
+            format!("the ranks' parts differ in size, from {} to {} bytes", least.bytes, most.bytes)
+        } else {
+            return Ok((least, local));
+        };
+        Err(Error::Invalid(problem))
     }
 }

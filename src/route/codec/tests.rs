@@ -39,7 +39,7 @@ impl Device {
             cuda: cuda::Contexts::new(false),
         };
         Self(
-            Task::new(resources.into(), None),
+            Task::new(resources.into(), None, None),
             Context::create(&devices().unwrap()[0]).unwrap().into(),
         )
     }

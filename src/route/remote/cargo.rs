@@ -5,6 +5,7 @@
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
+use itertools::Itertools;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
@@ -18,13 +19,19 @@ use crate::memory::pool::pinner::PinTarget;
 use crate::memory::region::Region;
 use crate::memory::storage::Storage;
 use crate::planner::batch::{self, LONG_PIECE, Layout, MAX_ENTRIES, Run};
+use crate::planner::choice::RouteChoice;
+use crate::planner::chunks::Chunking;
 use crate::planner::compression::Compression;
 use crate::planner::rect::{simplify, unpacked};
+use crate::planner::route::Route;
+use crate::route::Chunk;
 use crate::route::chunk_end::ChunkEnd;
 use crate::route::codec;
+use crate::route::cuda;
 use crate::route::pipeline::pipeline;
 use crate::route::port::HostCopy;
 use crate::route::slot_copy::copy_slot;
+use crate::route::staged::ReadLimit;
 use crate::route::task::Task;
 
 /// How many parts of one chunk are copied at once.
@@ -62,6 +69,7 @@ pub struct Cargo {
     /// The ranges that the codec can work on, in rising order. They lie in one context.
     pub codable: Vec<Range<usize>>,
     buffers: Arc<[Arc<Storage>]>,
+    home: Option<u32>,
     items: Arc<Vec<Item>>,
     /// Where each item starts in the packed bytes.
     starts: SmallVec<[usize; 1]>,
@@ -101,7 +109,10 @@ impl Cargo {
                 pin_targets.push(target);
             }
         }
+        let location = |item: &Item| buffers[item.buffer as usize].location();
+        let home = items.first().filter(|_| items.iter().map(location).all_equal());
         Ok(Self {
+            home: home.map(|item| item.buffer),
             direction,
             len,
             pin_targets,
@@ -144,11 +155,16 @@ impl Cargo {
         if self.contiguous(0..self.len).is_none() {
             for start in (0..self.len).step_by(chunk) {
                 for part in self.parts(start..self.len.min(start + chunk)).iter() {
-                    self.end_of(part).kernel(self.direction)?;
+                    self.end_of(part).build_kernel(self.direction)?;
                 }
             }
         }
         Ok(self)
+    }
+
+    /// One of its buffers, if one command can use all of them together.
+    pub fn home(&self) -> Option<&Arc<Storage>> {
+        self.home.map(|buffer| &self.buffers[buffer as usize])
     }
 
     /// The bytes of each tag, if the items are in the order of their tags.
@@ -184,6 +200,10 @@ impl Cargo {
             .await;
         }
         let parts = self.parts(range);
+        if self.home().is_some_and(|home| home.cuda().is_some()) {
+            return Box::pin(cuda::copy_slot(task, &self.ends_of(&parts), host, self.direction))
+                .await;
+        }
         let copies = (0..parts.len()).map(|index| {
             let part = &parts[index];
             copy_slot(
@@ -195,6 +215,43 @@ impl Cargo {
             )
         });
         Box::pin(pipeline(task, PARTS_IN_FLIGHT, copies)).await
+    }
+
+    /// As `copy`, with a slot in device memory. `choice` is the route between that and the cargo's home.
+    pub async fn copy_device(
+        &self,
+        task: &Task,
+        range: Range<usize>,
+        slot: &Region,
+        choice: &RouteChoice,
+    ) -> Result<()> {
+        if choice.route == Route::Local {
+            let parts = self.parts(range);
+            return cuda::copy_device_slot(task, &self.ends_of(&parts), slot, self.direction).await;
+        }
+        // Rows and pieces that leave their context may have to be staged, and must then fit in the pool.
+        let may_be_long = self.contiguous(range.clone()).is_some();
+        let longest = if may_be_long { usize::MAX } else { task.resources.pool.max_slot_len() };
+        let chunking = Chunking { chunk: choice.chunking.chunk.min(longest), ..choice.chunking };
+        let reads = &ReadLimit::for_moves(PARTS_IN_FLIGHT);
+        let chunks = chunking.cut(range.len()).map(|chunk| {
+            let parts = self.parts(range.start + chunk.start..range.start + chunk.end);
+            async move {
+                let copies = (0..parts.len()).map(|index| {
+                    let Part { packed, .. } = &parts[index];
+                    let in_slot = ChunkEnd::of(slot, chunk.start + packed.start);
+                    let [src, dst] =
+                        self.direction.source_first(self.end_of(&parts[index]), in_slot);
+                    Chunk { task, src, dst, len: packed.len(), choice }.run(reads)
+                });
+                pipeline(task, PARTS_IN_FLIGHT, copies).await
+            }
+        });
+        pipeline(task, if may_be_long { chunking.depth } else { PARTS_IN_FLIGHT }, chunks).await
+    }
+
+    fn ends_of<'a>(&'a self, parts: &'a [Part]) -> SmallVec<[cuda::Packed<'a>; 2]> {
+        parts.iter().map(|part| (self.end_of(part), part.packed.clone())).collect()
     }
 
     fn end_of<'a>(&'a self, part: &'a Part) -> ChunkEnd<'a> {

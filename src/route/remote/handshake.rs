@@ -105,19 +105,24 @@ pub fn map_ring(lane: &Lane, offer: &SharedSlots) -> std::io::Result<SlotSet> {
     SlotSet::map(&descriptor, offer.count, offer.len)
 }
 
-/// Tells the sender whether its slots could be mapped, and keeps them if so.
-pub fn answer_offer(
+/// The slots, if they could be mapped. Otherwise it warns.
+pub fn usable(
     lane: &Lane,
     path: Path,
     mapped: Result<Arc<SlotSet>, impl Display>,
+) -> Option<Arc<SlotSet>> {
+    let warn =
+        |error: &_| log::warn!("messages from rank {} do not come by {path}: {error}", lane.peer());
+    mapped.inspect_err(warn).ok()
+}
+
+/// Tells the sender whether its slots have been mapped, and keeps them if so.
+pub fn answer_offer(
+    lane: &Lane,
+    mapped: Option<Arc<SlotSet>>,
     kept: &OnceLock<SharedWire>,
 ) -> Result<()> {
-    let is_usable = mapped.is_ok();
-    match mapped {
-        Ok(slots) => _ = kept.set(SharedWire(slots)),
-        Err(error) => {
-            log::warn!("messages from rank {} do not come by {path}: {error}", lane.peer())
-        }
-    }
+    let is_usable = mapped.is_some();
+    mapped.into_iter().for_each(|slots| _ = kept.set(SharedWire(slots)));
     lane.send(Packet::Mapped { is_usable }).map(drop)
 }

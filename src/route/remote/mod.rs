@@ -7,10 +7,6 @@ pub mod receive;
 pub mod send;
 
 use self::cargo::Cargo;
-use super::Chunk;
-use super::chunk_end::ChunkEnd;
-use super::pipeline::pipeline;
-use super::staged::ReadLimit;
 use super::task::Task;
 use crate::base::error::Result;
 use crate::driver::span::Span;
@@ -49,15 +45,8 @@ async fn copy_wire_slot(
     if slot.region.storage.is_host() {
         return cargo.copy(task, range, slot.span()).await;
     }
-    let (region, choice) =
-        cargo.contiguous(range).zip(device_route).expect("device slots serve only such cargo");
-    let (region, reads) = (&region, &ReadLimit::for_moves(1));
-    let parts = choice.chunking.cut(region.len).map(|part| {
-        let ends = [region, &slot.region].map(|end| ChunkEnd::of(end, part.start));
-        let [src, dst] = cargo.direction.source_first(ends[0], ends[1]);
-        Chunk { task, src, dst, len: part.len(), choice }.run(reads)
-    });
-    Box::pin(pipeline(task, choice.chunking.depth, parts)).await
+    let choice = device_route.expect("slots in device memory have a route");
+    Box::pin(cargo.copy_device(task, range, &slot.region, choice)).await
 }
 
 /// Waits for something that a wire has posted, unless the lane fails first.

@@ -1,6 +1,7 @@
 //! Sends a cargo. The reads of later chunks overlap the wire's work on earlier ones.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::cargo::Cargo;
 use super::codec::Segment;
@@ -14,6 +15,9 @@ use crate::route::task::Task;
 use crate::wire::Wire;
 use crate::wire::endpoint::lane::Lane;
 use crate::wire::frame::{Carrier, FRAME_ROOM, Packet};
+use crate::wire::path::Path;
+use crate::wire::shm::SharedWire;
+use crate::wire::slots::SlotSet;
 
 /// Sends all of a short cargo inside one packet.
 pub async fn send_inline(task: &Task, lane: &Lane, cargo: &Cargo) -> Result<()> {
@@ -35,13 +39,31 @@ pub struct Sender {
     pub chunk: usize,
     /// They cover the whole cargo.
     pub segments: Vec<Segment>,
-    /// The route from the cargo to the wire's slots, if those lie in device memory.
-    pub device_route: Option<RouteChoice>,
 }
 
+/// The route from the cargo to the wire's slots, if those lie in device memory.
+type DeviceRoute<'a> = Option<&'a RouteChoice>;
+
 impl Sender {
+    /// For slots in device memory. A cargo that stays in the GPUs' memory is faster than the codec's kernels.
+    pub fn through_device(slots: &Arc<SlotSet>, cargo: &Cargo) -> Self {
+        let segments = vec![Segment { range: 0..cargo.len, compressor: None }];
+        Self { wire: Box::new(SharedWire(slots.clone())), chunk: slots.len, segments }
+    }
+
+    /// The wire's slots, if they lie in device memory.
+    pub fn device_slots(&self) -> Option<&SlotSet> {
+        (self.wire.path() == Path::SharedDevice).then(|| &**self.wire.slots())
+    }
+
     /// It ends when the chunks need nothing more of this rank.
-    pub async fn send(&self, task: &Task, lane: &Lane, cargo: &Cargo) -> Result<()> {
+    pub async fn send(
+        &self,
+        task: &Task,
+        lane: &Lane,
+        cargo: &Cargo,
+        route: DeviceRoute<'_>,
+    ) -> Result<()> {
         let turns = &Turns::default();
         let segments = (0..self.segments.len()).map(|number| async move {
             let Segment { range, compressor } = &self.segments[number];
@@ -49,7 +71,7 @@ impl Sender {
                 compressor.as_ref().zip(cargo.contiguous(range.clone()))
             else {
                 let _turn = turns.take(task, number).await?;
-                return self.send_range(task, lane, cargo, range.clone()).await;
+                return self.send_range(task, lane, cargo, range.clone(), route).await;
             };
             // This segment is encoded while the segment before it is sent.
             let stream = Box::pin(compressor.compress(task, &plain)).await?;
@@ -66,7 +88,11 @@ impl Sender {
             }
             let cargo = Cargo::of_region(Direction::Read, sent);
             compressor
-                .timed(Stage::Link, sent.len, self.send_range(task, lane, &cargo, 0..sent.len))
+                .timed(
+                    Stage::Link,
+                    sent.len,
+                    self.send_range(task, lane, &cargo, 0..sent.len, None),
+                )
                 .await
         });
         pipeline(task, 2, segments).await?;
@@ -80,6 +106,7 @@ impl Sender {
         lane: &Lane,
         cargo: &Cargo,
         range: Range<usize>,
+        route: DeviceRoute<'_>,
     ) -> Result<()> {
         let (slot_turns, send_turns) = (&Turns::default(), &Turns::default());
         let chunks = (0..range.len().div_ceil(self.chunk)).map(|number| {
@@ -94,7 +121,7 @@ impl Sender {
                 if slot.lease.is_some() {
                     pin(task, &slot, cargo);
                 }
-                copy_wire_slot(task, cargo, start, &slot, self.device_route.as_ref()).await?;
+                copy_wire_slot(task, cargo, start, &slot, route).await?;
                 let send_turn = send_turns.take(task, number).await?;
                 let receipt = self.wire.send(lane, slot)?;
                 drop(send_turn);

@@ -18,6 +18,10 @@ pub const CLOSED: &str = "it has closed its communicator";
 /// How long a rank that gives up waits for its last frames to leave.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
+pub fn no_sender_is_left() -> Error {
+    Error::Invalid("no rank is left that could send this message".into())
+}
+
 #[derive(Default)]
 pub struct Closing {
     pub has_begun: bool,
@@ -106,18 +110,21 @@ impl State {
         true
     }
 
-    pub fn fail_receive_that_no_rank_can_meet(&mut self) {
+    /// Whether a message from this rank or from any, as `from` says, can come only if this rank sends one more.
+    pub fn has_no_sender_left(&mut self, from: Option<Rank>) -> bool {
         let rank = self.outbox.rank;
+        from.is_none_or(|from| from == rank)
+            && self.is_alone()
+            && self.outbox.to_self.is_empty()
+            && self.unannounced.get(&rank).is_none_or(|sends| sends.is_empty())
+    }
+
+    pub fn fail_receive_that_no_rank_can_meet(&mut self) {
         if let Some(id) = self.closing.awaited_receive
             && let Some(lane @ LaneState { stage: Stage::Posted(_), .. }) = self.lanes.get(&id)
-            && lane.peer().is_none_or(|peer| peer == rank)
-            && self.is_alone()
-            && self.unannounced.get(&rank).is_none_or(|sends| sends.is_empty())
+            && self.has_no_sender_left(lane.peer())
         {
-            self.withdraw(
-                id,
-                &Error::Invalid("no rank is left that could send this message".into()),
-            );
+            self.withdraw(id, &no_sender_is_left());
         }
     }
 

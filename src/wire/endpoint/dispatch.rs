@@ -37,6 +37,8 @@ pub struct State {
     pub loans: FxHashMap<(Rank, u64), Box<dyn Send>>,
     pub channels: Channels,
     pub closing: Closing,
+    /// Whether the communicator's thread is looking for a message.
+    pub is_probing: bool,
 }
 
 pub struct LaneState {
@@ -102,11 +104,15 @@ impl State {
             loans: FxHashMap::default(),
             channels: Channels::default(),
             closing: Closing::default(),
+            is_probing: false,
         }
     }
 
     pub fn has_work(&self) -> bool {
-        self.lanes.len() > self.unexpected || self.outbox.has_backlog() || self.closing.has_begun
+        self.lanes.len() > self.unexpected
+            || self.outbox.has_backlog()
+            || self.closing.has_begun
+            || self.is_probing
     }
 
     /// Whether a job has a lane with such a rank, or with any rank.

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use std::task::Poll;
 
 use super::Endpoint;
-use super::dispatch::LaneState;
+use super::dispatch::{LaneState, Stage};
 use crate::base::direction::Direction;
 use crate::base::error::{Error, Result};
 use crate::base::sync::{lock, unique_id};
@@ -170,6 +170,16 @@ impl Lane {
     /// Says that the communicator's thread does nothing but wait for this receive.
     pub fn note_awaited(&self) {
         lock(&self.endpoint.state).closing.awaited_receive = Some(self.id);
+    }
+
+    /// Whether it is a receive that only a later send of this rank's could meet.
+    pub fn has_no_sender_left(&self) -> bool {
+        self.endpoint.with_state(|state| match state.lanes.get(&self.id) {
+            Some(lane @ LaneState { stage: Stage::Posted(_), .. }) => {
+                state.has_no_sender_left(lane.peer())
+            }
+            _ => false,
+        })
     }
 
     /// Fails the lane at both ends, and wakes the job that uses it.

@@ -50,6 +50,12 @@ impl<R, M, T: Ord + Copy + Default> Matcher<R, M, T> {
         self.remove_message(sequence)
     }
 
+    /// The message that `take_message` would remove.
+    pub fn peek_message(&self, pattern: Pattern<T>) -> Option<&M> {
+        let (_, sequence) = self.by_pattern.range(keys_with(pattern)).next()?;
+        self.unexpected.get(sequence).map(|(_, _, message)| message)
+    }
+
     /// Removes the oldest unexpected message, whatever its tag.
     pub fn take_oldest_message(&mut self) -> Option<M> {
         self.remove_message(*self.unexpected.keys().next()?)
@@ -123,6 +129,7 @@ mod tests {
                 if is_receive {
                     let at = messages.iter().position(|&(sent, _)| fits((rank, tag), sent));
                     let expected = at.map(|at| messages.remove(at).1);
+                    prop_assert_eq!(matcher.peek_message((rank, tag)), expected.as_ref());
                     prop_assert_eq!(matcher.take_message((rank, tag)), expected);
                     if expected.is_none() {
                         matcher.add_receive((rank, tag), id);

@@ -9,6 +9,7 @@ pub mod lane;
 mod matching;
 mod neglect;
 mod outbox;
+mod probing;
 
 use std::io;
 use std::sync::atomic::Ordering::SeqCst;

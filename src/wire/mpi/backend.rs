@@ -7,6 +7,8 @@
 
 use std::ptr::{null, null_mut};
 
+use crate::planner::arithmetic::Arithmetic;
+
 /// Each is the non-blocking MPI call of that name, on bytes unless it says otherwise.
 #[derive(Clone, Copy)]
 #[repr(u32)]
@@ -59,6 +61,12 @@ impl Call {
             src: null(),
             dst: null_mut(),
         }
+    }
+
+    /// MPI has neither halves nor a mean.
+    pub fn all_reduce(arithmetic: Arithmetic, count: usize) -> Self {
+        let (data_type, operation) = (arithmetic.data_type as u32, arithmetic.reduction.number());
+        Self { data_type, operation, ..Self::new(CallKind::AllReduce, count) }
     }
 }
 

@@ -5,8 +5,8 @@ use std::cell::Cell;
 const RELAXED: u32 = 2;
 
 /// Parts of the names of the calls that break a capture.
-const FORBIDDEN: [&str; 6] =
-    ["Query", "Synchronize", "MemAlloc", "MemFree", "MemHost", "cuCtxDestroy"];
+const FORBIDDEN: [&str; 7] =
+    ["Query", "Synchronize", "MemAlloc", "MemFree", "MemHost", "Module", "cuCtxDestroy"];
 
 thread_local!(static MODE: Cell<u32> = const { Cell::new(0) });
 

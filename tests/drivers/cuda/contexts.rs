@@ -56,7 +56,9 @@ impl State {
 
     fn destroy(&mut self, context: usize) {
         assert!(
-            !self.streams.any_in(context) && !self.memory.any_in(context),
+            !self.streams.any_in(context)
+                && !self.memory.any_in(context)
+                && !self.kernels.any_in(context),
             "a context goes last"
         );
         self.contexts.gpus.remove(&context).expect("the context is alive");

@@ -44,6 +44,7 @@ macro_rules! driver {
 
 mod capture;
 mod contexts;
+mod kernels;
 mod memory;
 mod streams;
 
@@ -56,7 +57,8 @@ const NEED_NO_START: [&str; 2] = ["cuInit", "cuDriverGetVersion"];
 const OUT_OF_MEMORY: u32 = 2;
 
 /// Parts of the names of calls that `fail` passes over, since nothing can undo their failure.
-const UNFAILING: [&str; 6] = ["Current", "Destroy", "Free", "Release", "Unmap", "Unregister"];
+const UNFAILING: [&str; 7] =
+    ["Current", "Destroy", "Free", "Release", "Unload", "Unmap", "Unregister"];
 
 #[derive(Default)]
 pub struct State {
@@ -69,6 +71,7 @@ pub struct State {
     counts: BTreeMap<&'static str, i64>,
     capture: capture::Capture,
     contexts: contexts::Contexts,
+    kernels: kernels::Kernels,
     memory: memory::Memory,
     streams: streams::Streams,
 }
@@ -158,7 +161,12 @@ pub extern "C" fn cuGetErrorName(_code: u32, name: *mut *const c_char) -> u32 {
 pub unsafe extern "C" fn cuda_count(name: *const c_char) -> i64 {
     let state = STATE.lock().unwrap();
     match unsafe { CStr::from_ptr(name) }.to_str().unwrap() {
-        "live" => (state.contexts.live() + state.memory.live() + state.streams.live()) as i64,
+        "live" => {
+            (state.contexts.live()
+                + state.kernels.live()
+                + state.memory.live()
+                + state.streams.live()) as i64
+        }
         name => state.counts.get(name).copied().unwrap_or(0),
     }
 }
@@ -170,7 +178,7 @@ pub unsafe extern "C" fn cuda_refuse(name: *const c_char) -> i64 {
     0
 }
 
-/// `fail nth=N` fails the Nth call from now. The Nth copy from now does nothing and fails its
+/// `fail nth=N` fails the Nth call from now. The Nth copy or kernel from now does nothing and fails its
 /// stream after `late nth=N`, and waits after `hold nth=N`. `clear` ends all three.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuda_tell(order: *const c_char) -> i64 {

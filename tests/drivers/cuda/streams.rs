@@ -1,18 +1,33 @@
-//! Streams, events and copies. A copy is made only when something behind it is asked after.
+//! Streams, events and commands. A command runs only when something behind it is asked after.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::time::Duration;
 
+use crate::kernels::Launch;
 use crate::memory::Kind;
 use crate::{State, direction_is};
 
+#[derive(Clone, Copy)]
 struct Copy {
     /// Each an address, and whether it is a device's.
     ends: [(usize, bool); 2],
     len: usize,
     /// The two GPUs, if they differ.
     between: Option<(i32, i32)>,
+}
+
+#[derive(Clone)]
+enum Work {
+    Copy(Copy),
+    Kernel(Launch),
+    /// For that many commands of that stream.
+    Wait(usize, usize),
+}
+
+#[derive(Clone)]
+struct Command {
+    work: Work,
     fails: bool,
     held: bool,
 }
@@ -22,9 +37,9 @@ struct Stream {
     context: usize,
     /// Nobody made it, and nobody destroys it.
     is_default: bool,
-    waiting: VecDeque<Copy>,
+    waiting: VecDeque<Command>,
     done: usize,
-    /// How many copies were done before one failed.
+    /// How many commands were done before one failed.
     failed_after: Option<usize>,
 }
 
@@ -32,7 +47,7 @@ struct Stream {
 pub struct Streams {
     /// A context's default stream goes by the context's handle, and a thread's by that and its number.
     streams: BTreeMap<usize, Stream>,
-    /// Each event's context, its stream, and how many of that stream's copies precede it.
+    /// Each event's context, its stream, and how many of that stream's commands precede it.
     events: BTreeMap<usize, (usize, usize, usize)>,
 }
 
@@ -49,7 +64,7 @@ impl Streams {
     pub fn mend(&mut self) {
         for stream in self.streams.values_mut() {
             stream.failed_after = None;
-            stream.waiting.iter_mut().for_each(|copy| copy.held = false);
+            stream.waiting.iter_mut().for_each(|command| command.held = false);
         }
     }
 
@@ -58,8 +73,17 @@ impl Streams {
     }
 
     pub fn any_uses(&self, addresses: Range<usize>) -> bool {
-        let copies = self.streams.values().flat_map(|stream| &stream.waiting);
-        copies.flat_map(|copy| copy.ends).any(|end| addresses.contains(&end.0))
+        let mut commands = self.streams.values().flat_map(|stream| &stream.waiting);
+        commands.any(|command| match &command.work {
+            Work::Copy(copy) => copy.ends.iter().any(|end| addresses.contains(&end.0)),
+            Work::Kernel(launch) => launch.pointers().any(|pointer| addresses.contains(&pointer)),
+            Work::Wait(..) => false,
+        })
+    }
+
+    fn has_failed_before(&self, stream: usize, count: usize) -> bool {
+        let failed_after = self.streams.get(&stream).and_then(|stream| stream.failed_after);
+        failed_after.is_some_and(|done| done < count)
     }
 }
 
@@ -91,70 +115,106 @@ impl State {
         if ends.iter().any(|&(address, device)| !device && self.memory.find(address).is_none()) {
             self.count("unpinned");
         }
+        self.push(stream, Work::Copy(Copy { ends, len, between }));
+    }
+
+    pub fn launch(&mut self, stream: usize, launch: Launch) {
+        self.push(stream, Work::Kernel(launch));
+    }
+
+    fn push(&mut self, stream: usize, work: Work) {
         let [fails, held] = ["late", "hold"].map(|kind| self.is_due(kind));
         if fails || held {
             self.count("fired");
         }
-        self.stream(stream).1.waiting.push_back(Copy { ends, len, between, fails, held });
+        self.stream(stream).1.waiting.push_back(Command { work, fails, held });
     }
 
-    /// Makes a stream's copies until `count` are done, and says whether it got there.
+    fn create_stream(&mut self) -> usize {
+        let (handle, context) = (self.handle(), self.contexts.current());
+        self.streams.streams.insert(handle, Stream { context, ..Stream::default() });
+        handle
+    }
+
+    /// Runs a stream's commands until `count` are done, and says whether it got there.
     fn run(&mut self, handle: usize, count: usize) -> bool {
         while let Some(stream) =
-            self.streams.streams.get_mut(&handle).filter(|stream| stream.done < count)
+            self.streams.streams.get(&handle).filter(|stream| stream.done < count)
         {
-            let Some(&Copy { ends, len, between, fails, held }) = stream.waiting.front() else {
+            let Some(Command { work, mut fails, held }) = stream.waiting.front().cloned() else {
                 break;
             };
-            let faulty = |fault| between.is_some_and(|(from, to)| direction_is(fault, from, to));
-            if faulty("hangs") {
-                self.count("fired");
-                return false;
-            }
-            if held {
-                return false;
-            }
-            stream.waiting.pop_front();
-            stream.done += 1;
-            if fails {
-                stream.failed_after = Some(stream.done - 1);
-                continue;
-            }
             let gpu = self.contexts.gpu(stream.context);
-            let [from, to] =
-                ends.map(
-                    |(address, device)| {
-                        if device { self.memory.resolve(address, len, gpu) } else { address }
-                    },
-                );
-            if faulty("drops") || faulty("slow") {
-                self.count("fired");
+            let has_run = match work {
+                _ if held => false,
+                _ if fails => true,
+                Work::Copy(copy) => self.copy(copy, gpu),
+                Work::Kernel(launch) => {
+                    launch.run(&self.memory, gpu);
+                    true
+                }
+                Work::Wait(other, count) => {
+                    let has_passed = self.run(other, count);
+                    fails = self.streams.has_failed_before(other, count);
+                    has_passed
+                }
+            };
+            if !has_run {
+                return false;
             }
-            if faulty("slow") {
-                std::thread::sleep(Duration::from_millis(1 + 20 * (len as u64 >> 20)));
-            }
-            if !(ends[0].1 && ends[1].1) && crate::is_set("slow-link") {
-                std::thread::sleep(Duration::from_millis(5 * (len as u64 >> 20)));
-            }
-            if ends[0].1 && ends[1].1 && len >= 1 << 20 && crate::is_set("slow-copies") {
-                std::thread::sleep(Duration::from_millis(150));
-            }
-            if !faulty("drops") {
-                unsafe { (to as *mut u8).copy_from(from as *const u8, len) };
-            }
+            let stream = self.streams.streams.get_mut(&handle).unwrap();
+            stream.waiting.pop_front();
+            stream.failed_after = stream.failed_after.or(fails.then_some(stream.done));
+            stream.done += 1;
+        }
+        true
+    }
+
+    /// Says whether the copy has ended.
+    fn copy(&mut self, Copy { ends, len, between }: Copy, gpu: i32) -> bool {
+        let faulty = |fault| between.is_some_and(|(from, to)| direction_is(fault, from, to));
+        if ["hangs", "drops", "slow"].into_iter().any(faulty) {
+            self.count("fired");
+        }
+        if faulty("hangs") {
+            return false;
+        }
+        let [from, to] =
+            ends.map(
+                |(address, device)| {
+                    if device { self.memory.resolve(address, len, gpu) } else { address }
+                },
+            );
+        if faulty("slow") {
+            std::thread::sleep(Duration::from_millis(1 + 20 * (len as u64 >> 20)));
+        }
+        if !(ends[0].1 && ends[1].1) && crate::is_set("slow-link") {
+            std::thread::sleep(Duration::from_millis(5 * (len as u64 >> 20)));
+        }
+        if ends[0].1 && ends[1].1 && len >= 1 << 20 && crate::is_set("slow-copies") {
+            std::thread::sleep(Duration::from_millis(150));
+        }
+        if !faulty("drops") {
+            unsafe { (to as *mut u8).copy_from(from as *const u8, len) };
         }
         true
     }
 }
 
 driver! {
-    fn cuStreamCreate(state, stream: *mut usize, _flags: u32) {
-        *stream = state.handle();
-        let context = state.contexts.current();
-        state.streams.streams.insert(*stream, Stream { context, ..Stream::default() });
+    fn cuStreamCreate(state, stream: *mut usize, _flags: u32) { *stream = state.create_stream() }
+    fn cuStreamCreateWithPriority(state, stream: *mut usize, _flags: u32, priority: i32) {
+        assert_eq!(priority, -5, "a stream that packs must go ahead of the app's kernels");
+        *stream = state.create_stream();
+    }
+    fn cuCtxGetStreamPriorityRange(_state, least: *mut i32, greatest: *mut i32) { (*least, *greatest) = (0, -5) }
+    fn cuStreamWaitEvent(state, stream: usize, event: usize, _flags: u32) {
+        let (_, other, count) = state.streams.events[&event];
+        state.stream(stream).1.waiting.push_back(Command { work: Work::Wait(other, count), fails: false, held: false });
     }
     fn cuStreamDestroy_v2(state, stream: usize) {
-        assert!(state.stream(stream).1.waiting.is_empty(), "its copies have ended");
+        let is_wait = |command: &Command| matches!(command.work, Work::Wait(..));
+        assert!(state.stream(stream).1.waiting.iter().all(is_wait), "its commands have ended");
         state.streams.streams.remove(&stream);
     }
     fn cuStreamGetCtx(state, stream: usize, context: *mut usize) { *context = state.streams.streams[&stream].context }
@@ -182,7 +242,7 @@ driver! {
         if !state.run(stream, count) {
             return 600;
         }
-        if state.streams.streams.get(&stream).and_then(|stream| stream.failed_after).is_some_and(|done| done < count) {
+        if state.streams.has_failed_before(stream, count) {
             return crate::OUT_OF_MEMORY;
         }
     }

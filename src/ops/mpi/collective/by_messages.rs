@@ -7,16 +7,17 @@ use super::{Arguments, Collective};
 use crate::base::direction::Direction;
 use crate::base::error::Result;
 use crate::base::units::KIB;
-use crate::core::alloc::MemoryKind;
 use crate::core::channel::first_cause;
 use crate::core::flow::Flow;
 use crate::core::moves::{Moves, Operation};
 use crate::core::plan::Plan;
+use crate::core::reducer::Reducer;
 use crate::memory::region::Region;
-use crate::ops::collective::Arithmetic;
 use crate::ops::mpi::comm::Comm;
 use crate::ops::mpi::message::Messenger;
+use crate::planner::arithmetic::Arithmetic;
 use crate::planner::chunks::share;
+use crate::planner::route::Route;
 use crate::route::pipeline::join_isolated;
 use crate::route::remote::cargo::Cargo;
 use crate::route::task::Task;
@@ -83,21 +84,23 @@ impl ByMessages {
     /// Each rank combines its share from the first rank to the last, and sends that to all.
     fn all_reduce(comm: &Comm, arguments: &Arguments, arithmetic: Arithmetic) -> Option<Self> {
         let &Arguments { ref src, ref dst, part, rank, ranks, .. } = arguments;
-        let (core, context, element) =
-            (&comm.core, &dst.storage.opencl()?.context, arithmetic.element);
+        let (reducer, element) =
+            (Reducer::beside(&comm.core, &dst.storage, arithmetic)?.ok()?, arithmetic.element());
         let share_of = |region: &Region, rank| {
             let elements = share(part / element, rank, ranks);
             region.part(elements.start * element, elements.len() * element)
         };
         let result = share_of(dst, rank);
-        let scratch = core.alloc(context, result.len * (ranks - 1), MemoryKind::Plain).ok()?;
+        let scratch = reducer.allocate(result.len * (ranks - 1)).ok()?;
         let arrived = |from: usize| match from == rank {
             true => share_of(src, rank),
             false => scratch.part((from - usize::from(from > rank)) * result.len, result.len),
         };
-        let reducer = Some(arithmetic.reducer_on(core, context).ok()?);
-        let reduction =
-            Flow { srcs: (0..ranks).map(arrived).collect(), dsts: vec![result.clone()], reducer };
+        let reduction = Flow {
+            srcs: (0..ranks).map(arrived).collect(),
+            dsts: vec![result.clone()],
+            reducer: Some(reducer),
+        };
         let collect: [Parts; 2] = [&|to| Some(share_of(src, to)), &|from| Some(arrived(from))];
         let spread: [Parts; 2] = [&|_| Some(result.clone()), &|from| Some(share_of(dst, from))];
         Self::of_rounds(comm, collect, Some(reduction), Some(spread)).ok()
@@ -150,9 +153,10 @@ impl ByMessages {
         let message = |index: usize| async move {
             let (lane, cargo) = (&lanes[index], &self.messages[index].1);
             let outcome = match cargo.direction {
-                Direction::Read => messenger.send(task, lane, cargo).await.map(drop),
-                Direction::Write => messenger.receive(task, lane, cargo).await.map(drop),
+                Direction::Read => messenger.send(task, lane, cargo).await,
+                Direction::Write => messenger.receive(task, lane, cargo).await,
             };
+            let outcome = outcome.map(|path| task.note_rerouted(Route::Network, path.route()));
             lane.close(outcome.as_ref().copied());
             outcome
         };

@@ -6,13 +6,13 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 
-use super::float_keys::FloatKeys;
-use super::{Arguments, Collective};
+use super::{Arguments, Collective, encoding};
 use crate::base::direction::Direction;
 use crate::base::error::Result;
 use crate::base::sync::lock;
 use crate::driver::rect::Rect;
 use crate::ops::mpi::comm::Comm;
+use crate::planner::arithmetic::Arithmetic;
 use crate::planner::compression::Compression;
 use crate::route::pipeline::{Turns, pipeline};
 use crate::route::remote::cargo::Cargo;
@@ -45,14 +45,15 @@ impl ByMpi {
     pub fn prepare(comm: &Comm, arguments: &Arguments) -> Result<Self> {
         let (staging, parts) =
             (&comm.endpoint.staging, arguments.collective.parts(arguments.ranks));
-        let chunk = (staging.send_slots.len / parts[1] / ALIGNMENT).max(1) * ALIGNMENT;
+        let widening = arguments.collective.widening();
+        let chunk = (staging.send_slots.len / parts[1] / widening / ALIGNMENT).max(1) * ALIGNMENT;
         let take = |end: usize| {
             let (slots, len) = (
                 [&staging.send_slots, &staging.recv_slots][end],
-                chunk.min(arguments.part) * parts[end],
+                chunk.min(arguments.part) * parts[end] * widening,
             );
             let slot = if len <= slots.len { slots.take(len) } else { None };
-            slot.map_or_else(|| WireSlot::on_heap(len), Ok)
+            slot.map_or_else(|| zeros(len), Ok)
         };
         let pairs =
             (0..arguments.part.div_ceil(chunk).min(DEPTH)).map(|_| Ok([take(0)?, take(1)?]));
@@ -95,11 +96,6 @@ impl ByMpi {
         Some(Cargo::of_rect(direction, &region.storage, Some(rect)))
     }
 
-    fn float_keys(&self) -> Option<FloatKeys> {
-        let Collective::AllReduce(arithmetic) = self.arguments.collective else { return None };
-        FloatKeys::of(arithmetic)
-    }
-
     pub async fn run(&self, task: &Task) -> Result<()> {
         // Every rank must start MPI's collectives in the same order.
         let turns = &Turns::default();
@@ -112,7 +108,7 @@ impl ByMpi {
             }
             if let Some(cargo) = &cargoes[0] {
                 cargo.copy(task, 0..cargo.len, slots[0].span().part(0, cargo.len)).await?;
-                self.rewrite(&slots[0], cargo.len, FloatKeys::encode);
+                self.rewrite(&slots[0], cargo.len, encoding::encode);
             }
             let turn = turns.take(task, number).await?;
             let receipt = self.post(&slots);
@@ -126,7 +122,9 @@ impl ByMpi {
             };
             task.poll_until(check).await?;
             if let Some(cargo) = &cargoes[1] {
-                self.rewrite(&slots[1], cargo.len, FloatKeys::decode);
+                self.rewrite(&slots[1], cargo.len, |arithmetic, bytes| {
+                    encoding::decode(arithmetic, self.arguments.ranks, bytes)
+                });
                 cargo.copy(task, 0..cargo.len, slots[1].span().part(0, cargo.len)).await?;
             }
             lock(&self.free).push(slots);
@@ -137,12 +135,13 @@ impl ByMpi {
         pipeline(task, depth, chunks).await
     }
 
-    /// Changes floats into keys or back, if the reduction needs keys. The slot's first `len` bytes are set.
-    fn rewrite(&self, slot: &WireSlot, len: usize, change: fn(FloatKeys, &mut [u8])) {
-        if let Some(keys) = self.float_keys() {
-            // SAFETY: those bytes are initialised, and neither a device nor MPI is using the slot.
-            change(keys, unsafe {
-                std::slice::from_raw_parts_mut(slot.span().part(0, len).start(), len)
+    /// Encodes or decodes the slot's elements, of which a reduction has `len` bytes. Other collectives have none.
+    fn rewrite(&self, slot: &WireSlot, len: usize, change: impl FnOnce(Arithmetic, &mut [u8])) {
+        if let Collective::AllReduce(arithmetic) = self.arguments.collective {
+            let bytes = slot.span().part(0, len * self.arguments.collective.widening());
+            // SAFETY: a slot's bytes are initialised, and neither a device nor MPI is using them.
+            change(arithmetic, unsafe {
+                std::slice::from_raw_parts_mut(bytes.start(), bytes.len())
             });
         }
     }
@@ -150,10 +149,10 @@ impl ByMpi {
     /// Makes the calls that a failed job has left out, on zeros, since the other ranks make them.
     pub fn make_remaining_calls(&self, comm: &Comm) -> Result<()> {
         let parts = self.arguments.collective.parts(self.arguments.ranks);
+        let widening = self.arguments.collective.widening();
         while self.calls.load(SeqCst) < self.chunk_count() {
-            let zeros =
-                |parts| WireSlot::on_heap(self.chunk * parts).inspect(|slot| slot.span().zero());
-            comm.voter().wait(self.post(&[zeros(parts[0])?, zeros(parts[1])?]))?;
+            let [src, dst] = parts.map(|parts| zeros(self.chunk * parts * widening));
+            comm.voter().wait(self.post(&[src?, dst?]))?;
         }
         Ok(())
     }
@@ -172,12 +171,14 @@ impl ByMpi {
             Collective::AllReduce(arithmetic) => Call {
                 src,
                 dst,
-                data_type: self.float_keys().map_or(arithmetic.data_type, FloatKeys::data_type),
-                operation: arithmetic.operation(),
-                ..Call::new(CallKind::AllReduce, len / arithmetic.element)
+                ..Call::all_reduce(encoding::for_mpi(arithmetic), len / arithmetic.element())
             },
         };
         // SAFETY: each slot holds that many bytes of each of its parts, and nothing else uses it.
         unsafe { self.endpoint.mailbox.post(call, slots.clone()) }
     }
+}
+
+fn zeros(len: usize) -> Result<WireSlot> {
+    WireSlot::on_heap(len).inspect(|slot| slot.span().zero())
 }

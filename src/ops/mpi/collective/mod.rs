@@ -2,14 +2,14 @@
 
 mod by_messages;
 mod by_mpi;
-mod float_keys;
+mod encoding;
 
 use std::sync::Arc;
 
 use self::by_messages::ByMessages;
 use self::by_mpi::ByMpi;
 use super::comm::Comm;
-use super::vote::{Ballot, CLOSING};
+use super::vote::Ballot;
 use crate::api::buffer::extent::check_same_length;
 use crate::base::direction::Direction;
 use crate::base::error::{About, Error, Result};
@@ -17,9 +17,10 @@ use crate::base::units::mul;
 use crate::driver::opencl::Queue;
 use crate::memory::access::Accesses;
 use crate::memory::region::Region;
-use crate::ops::collective::Arithmetic;
+use crate::memory::storage::streams_of;
+use crate::planner::arithmetic::Arithmetic;
 use crate::planner::route::Route;
-use crate::schedule::{Caller, JobClass, JobSpec, Launch};
+use crate::schedule::{Caller, JobClass, JobSpec, Launch, Report};
 
 #[derive(Clone, Copy)]
 #[doc(hidden)]
@@ -60,13 +61,23 @@ impl Collective {
         }
     }
 
+    /// How many bytes MPI is given for each byte of a part.
+    fn widening(self) -> usize {
+        match self {
+            Self::AllReduce(arithmetic) => {
+                encoding::for_mpi(arithmetic).element() / arithmetic.element()
+            }
+            _ => 1,
+        }
+    }
+
     fn ballot(self) -> Ballot {
         let (subject, argument) = match self {
             Self::Broadcast { root } => (1, root.into()),
             Self::AllGather => (2, 0),
             Self::AllToAll => (3, 0),
             Self::AllReduce(arithmetic) => {
-                (4, i64::from(arithmetic.data_type << 8 | arithmetic.operation()))
+                (4, (arithmetic.data_type as i64) << 8 | i64::from(arithmetic.reduction.number()))
             }
         };
         Ballot { subject, argument, ..Ballot::default() }
@@ -123,7 +134,7 @@ struct Prepared {
 
 impl Comm {
     /// A rank whose arguments are wrong still calls this, so that the others do not wait for it.
-    pub(crate) fn collective(&self, collective: Collective, ends: Result<Ends>) -> Result<()> {
+    pub(crate) fn collective(&self, collective: Collective, ends: Result<Ends>) -> Result<Report> {
         self.check_usable()?;
         let prepared = ends.and_then(|ends| self.prepare(collective, ends));
         let ballot = prepared.as_ref().map_or(collective.ballot(), |prepared| Ballot {
@@ -133,7 +144,7 @@ impl Comm {
             ..collective.ballot()
         });
         let (agreed, Prepared { arguments, spec, launch, by_messages, mut by_mpi }) =
-            self.vote(ballot, prepared)?;
+            self.agree(ballot, prepared)?;
         let outcome = match by_messages.filter(|_| agreed.can_use_messages == 1) {
             Some(by_messages) => {
                 drop(by_mpi);
@@ -145,7 +156,7 @@ impl Comm {
             }
         };
         // After another rank's failure, the destination holds whatever that rank had.
-        self.vote(collective.ballot(), outcome).map(drop).inspect_err(|error| {
+        self.agree(collective.ballot(), outcome).map(|(_, report)| report).inspect_err(|error| {
             let written = arguments
                 .region(Direction::Write)
                 .filter(|dst| !dst.storage.allocation.is_app_owned);
@@ -154,7 +165,7 @@ impl Comm {
     }
 
     fn prepare(&self, collective: Collective, Ends { src, dst, queues }: Ends) -> Result<Prepared> {
-        let storages = [src.storage.clone(), dst.storage.clone()];
+        let streams = streams_of([&src.storage, &dst.storage]);
         let arguments = Arguments::check(self, collective, src, dst)?;
         let spec = JobSpec {
             operation: "collective",
@@ -164,46 +175,32 @@ impl Comm {
             accesses: arguments.accesses(),
         };
         let claim = Some(self.core.scheduler.claim(&spec.accesses)?);
-        let launch = Launch { claim, ..Launch::after(&storages, &queues, Caller::Waits)? };
+        let launch = Launch { claim, ..Launch::after(&streams, &queues, Caller::Waits)? };
         let (by_messages, by_mpi) =
             (ByMessages::prepare(self, &arguments), ByMpi::prepare(self, &arguments)?);
         Ok(Prepared { arguments, spec, launch, by_messages, by_mpi })
     }
 
-    fn run_by_messages(&self, work: ByMessages, spec: JobSpec, mut launch: Launch) -> Result<()> {
+    fn run_by_messages(
+        &self,
+        work: ByMessages,
+        spec: JobSpec,
+        mut launch: Launch,
+    ) -> Result<Report> {
         let (lanes, messenger) = (work.open_lanes(&self.endpoint), self.messenger.clone());
         let lanes_to_close = lanes.clone();
         launch.epilogue = Some(Box::new(move |outcome| {
             lanes_to_close.iter().for_each(|lane| lane.close(outcome.map(drop)))
         }));
         let run = |task: Arc<_>| async move { work.run(&task, &messenger, &lanes).await };
-        self.core.scheduler.submit(spec, launch, run)?.wait_borrowed().map(drop)
+        self.core.scheduler.submit(spec, launch, run)?.wait_borrowed()
     }
 
-    fn run_by_mpi(&self, work: Arc<ByMpi>, spec: JobSpec, launch: Launch) -> Result<()> {
+    fn run_by_mpi(&self, work: Arc<ByMpi>, spec: JobSpec, launch: Launch) -> Result<Report> {
         let shared = work.clone();
         let run = |task: Arc<_>| async move { shared.run(&task).await };
         let outcome = self.core.scheduler.submit(spec, launch, run)?.wait_borrowed();
-        outcome.and(work.make_remaining_calls(self))
-    }
-
-    /// The least of each field, if all ranks agree and none has failed. `local` is this rank's outcome.
-    fn vote<T>(&self, ballot: Ballot, local: Result<T>) -> Result<(Ballot, T)> {
-        let counted = self.voter().vote(ballot, local.is_ok());
-        let local = local?;
-        let [least, most] = counted?;
-        let problem = if least.subject == CLOSING {
-            "another rank has closed its communicator".into()
-        } else if let Some(rank) = most.rank_not_ready() {
-            let reason = "its part of the collective failed".into();
-            return Err(Error::Remote { rank, reason });
-        } else if (least.subject, least.argument) != (most.subject, most.argument) {
-            "the ranks differ in their collective, or in its root, type or operation".into()
-        } else if least.bytes != most.bytes {
-            format!("the ranks' parts differ in size, from {} to {} bytes", least.bytes, most.bytes)
-        } else {
-            return Ok((least, local));
-        };
-        Err(Error::Invalid(problem))
+        let made = work.make_remaining_calls(self);
+        outcome.and_then(|report| made.map(|()| report))
     }
 }

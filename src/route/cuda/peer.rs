@@ -1,28 +1,33 @@
 //! CUDA's copy between two NVIDIA ends.
 //!
-//! CUDA reaches its own pointers and our shared buffers as they are. Any other end is packed into a
-//! bounce buffer, which is a small shared buffer on the same device.
+//! CUDA reaches its own pointers and our shared buffers as they are. Any other end is packed on its own
+//! device: a pointer's rows or pieces into scratch memory, and an OpenCL end into a bounce buffer, which is
+//! a small shared buffer.
 
 use std::sync::Once;
 
-use super::Chunk;
+use super::Submitter;
+use super::pack::Packing;
 use crate::base::direction::Direction;
 use crate::base::error::Result;
 use crate::driver::cache::Cached;
 use crate::driver::cuda;
 use crate::driver::cuda::{Imported, Shared};
+use crate::route::Chunk;
 use crate::route::chunk_end::{ChunkEnd, Part};
 use crate::route::packer::Packer;
+use crate::route::streams::StreamRole;
 use crate::route::task::Task;
 
 struct PeerEnd<'a> {
     end: ChunkEnd<'a>,
     bounce: Option<Cached<'a, Imported>>,
+    scratch: Option<cuda::Memory>,
 }
 
 /// Gives false if the chunk has to be staged.
 pub async fn copy(Chunk { task, src, dst, len, choice }: Chunk<'_>) -> Result<bool> {
-    let copier = &*src.storage().cuda_context(&task.resources.cuda)?;
+    let copier = &src.storage().cuda_context(&task.resources.cuda)?;
     let open = |end| PeerEnd::open(task, end, len, copier);
     let (src, dst) = match open(src).and_then(|src| Ok((src, open(dst)?))) {
         Ok(ends) => ends,
@@ -38,7 +43,11 @@ pub async fn copy(Chunk { task, src, dst, len, choice }: Chunk<'_>) -> Result<bo
     };
     let peer_copy = async {
         let _writing = task.writing()?;
-        task.complete(copier.push(src.range(len), dst.range(len))?).await
+        let (from, to) = (src.range(len), dst.range(len));
+        let submitter = Submitter::open(task, copier, StreamRole::Write(to.context.id))?;
+        let submitter =
+            if dst.scratch.is_none() { submitter.writing(&[(dst.end, 0..len)]) } else { submitter };
+        submitter.run(|commands| commands.copy(from, to)).await
     };
     let all_steps = async {
         src.copy_bounce(task, Direction::Read, len).await?;
@@ -55,19 +64,33 @@ pub async fn copy(Chunk { task, src, dst, len, choice }: Chunk<'_>) -> Result<bo
 impl<'a> PeerEnd<'a> {
     /// Gives `copier` access to the end, or to a bounce buffer for it.
     fn open(task: &Task, end: ChunkEnd<'a>, len: usize, copier: &cuda::Context) -> Result<Self> {
-        let Some(device) = end.storage().opencl() else { return Ok(Self { end, bounce: None }) };
-        if let (Some(shared), Some(_)) = (device.shared(), end.reachable_by_peers()) {
-            return shared.grant(copier.gpu).map(|()| Self { end, bounce: None });
-        }
+        let in_place = Self { end, bounce: None, scratch: None };
         let cuda = end.storage().cuda_context(&task.resources.cuda)?;
+        let Some(device) = end.storage().opencl() else {
+            let has_gaps = end.reachable_by_peers().is_none();
+            let scratch = has_gaps.then(|| cuda::Memory::scratch(&cuda, len)).transpose()?;
+            return Ok(Self { scratch, ..in_place });
+        };
+        if let (Some(shared), Some(_)) = (device.shared(), end.reachable_by_peers()) {
+            return shared.grant(copier.gpu).map(|()| in_place);
+        }
         let allocate = |len| Imported::allocate(&cuda, &device.context, len);
         let bounce =
             device.context.bounce_buffers.take(len.max(Shared::granule(cuda.gpu)?), allocate)?;
-        bounce.shared.grant(copier.gpu).map(|()| Self { end, bounce: Some(bounce) })
+        bounce.shared.grant(copier.gpu).map(|()| Self { bounce: Some(bounce), ..in_place })
     }
 
-    /// Fills the source's bounce buffer, or empties the destination's.
+    /// Fills the source's scratch memory or bounce buffer, or empties the destination's.
     async fn copy_bounce(&self, task: &Task, direction: Direction, len: usize) -> Result<()> {
+        if let Some(scratch) = &self.scratch {
+            let (packing, submitter) = (
+                Packing::prepare(self.end, len),
+                Submitter::at(task, &[(self.end, 0..len)], direction)?,
+            );
+            return submitter
+                .run(|commands| packing.enqueue(commands, scratch.all(), direction))
+                .await;
+        }
         let Some(bounce) = &self.bounce else { return Ok(()) };
         Packer::open(task, self.end, direction, len)?.copy_packed(&bounce.mem, None).await
     }
@@ -75,6 +98,9 @@ impl<'a> PeerEnd<'a> {
     /// The chunk's memory, as CUDA addresses it.
     fn range(&self, len: usize) -> cuda::Range<'_> {
         let Part { storage, offset, .. } = self.end.part(0, len);
+        if let Some(scratch) = &self.scratch {
+            return scratch.all();
+        }
         if let Some(bounce) = &self.bounce {
             return bounce.shared.part(0, len);
         }

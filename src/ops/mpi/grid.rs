@@ -2,15 +2,15 @@
 
 use std::array;
 
+use super::blocks::RankBlocks;
 use super::comm::Comm;
-use super::region::Region;
-use crate::api::buffer::extent::Extent;
-use crate::base::direction::Direction;
+use crate::api::block::PlacedBlock;
 use crate::base::error::{About, Error, Result};
-use crate::base::units::mul;
+use crate::core::channel::transposed_tag;
 use crate::core::exchange::Exchange;
-use crate::core::moves::RankMove;
-use crate::planner::halo::{Decomposition, GridBlock, HaloMove};
+use crate::core::moves::MAX_MOVES;
+use crate::planner::blocks::{BlockPlan, BlockShape, FIRST_AXIS_FASTEST, Field};
+use crate::planner::halo::{Decomposition, GridBlock};
 
 /// A Cartesian communicator, by the axes of a grid.
 pub struct Topology {
@@ -78,52 +78,27 @@ impl Comm {
     }
 
     /// Adds the moves, local and with other ranks, that fill the halo of this rank's block of one field.
+    /// `place` is given that block's shape. The other ranks' blocks must have their axes in the same order.
     pub(crate) fn add_halos(
         &self,
         exchange: &Exchange,
-        grid: &Decomposition,
-        block: &Extent,
-        element: usize,
+        (grid, field): (&Decomposition, &Field),
+        place: impl FnOnce(BlockShape) -> Result<PlacedBlock>,
         tag: i32,
     ) -> Result<()> {
-        exchange.core.check_owns(&self.core)?;
-        self.check_end(&Region::whole(block), None, Some(tag))?;
+        self.check_exchange(exchange, tag)?;
         let rank_of = self.rank_of_block(grid)?;
-        let number = self.own_number(grid, &rank_of);
-        let bytes = mul(grid.block(number).padded.iter().product(), element)?;
-        if bytes > block.region.len {
-            return Err(Error::out_of_bounds(0..bytes, block.region.len).in_bytes())
-                .about("the block");
-        }
-        let (mut local, mut remote) = (Vec::new(), Vec::new());
-        // All ranks list the moves in one order, so those between two of them pair up under one tag.
-        for HaloMove { ends: [(from, src), (to, dst)], size } in grid.halo_moves() {
-            let (direction, cells, other) = match (from == number, to == number) {
-                (true, true) => {
-                    local.push(Extent::rect_move(
-                        &self.core,
-                        [(block, src), (block, dst)],
-                        size,
-                        element,
-                    )?);
-                    continue;
-                }
-                (true, false) => (Direction::Read, src, to),
-                (false, true) => (Direction::Write, dst, from),
-                (false, false) => continue,
-            };
-            let rect = block.locate(cells, size, element)?;
-            remote.push(RankMove {
-                storage: &block.region.storage,
-                rect,
-                direction,
-                rank: rank_of(other),
-                tag,
-            });
-        }
-        exchange.add(|moves| {
-            local.into_iter().try_for_each(|mv| moves.add(mv))?;
-            moves.add_rank_moves(&self.endpoint, &remote)
-        })
+        let own = self.own_number(grid, &rank_of);
+        let block = place(grid.shape(own)).about("the block")?;
+        let order = block.shape.order;
+        let shapes =
+            (0..grid.blocks().len()).map(|number| BlockShape { order, ..grid.shape(number) });
+        let shapes: Vec<_> = shapes.collect();
+        let plan = BlockPlan::new(*field, &shapes, own..own + 1, MAX_MOVES, |block| {
+            format!("block {block}")
+        })?;
+        // This call is not collective, so only the first start can find that two ranks differ in their order.
+        let tag = if order == FIRST_AXIS_FASTEST { tag } else { transposed_tag(tag) };
+        RankBlocks { plan, blocks: &[block], rank_of: &rank_of, tag }.add_to(self, exchange)
     }
 }
