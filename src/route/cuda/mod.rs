@@ -129,11 +129,10 @@ pub async fn copy_device_slot(
 
 /// Copies a chunk whose ends are in one context.
 pub async fn copy_within(Chunk { task, src, dst, len, .. }: Chunk<'_>) -> Result<()> {
-    let needs_scratch = match (src, dst) {
-        (ChunkEnd::Contiguous(..), _) | (_, ChunkEnd::Contiguous(..)) => false,
-        (ChunkEnd::Rows(..), ChunkEnd::Rows(..)) => false,
-        _ => true,
-    };
+    let is_contiguous = |end| matches!(end, ChunkEnd::Contiguous(..));
+    let has_pieces = |end| matches!(end, ChunkEnd::Pieces(..));
+    let needs_scratch =
+        !(is_contiguous(src) || is_contiguous(dst)) && (has_pieces(src) || has_pieces(dst));
     let context = &memory_of(dst.storage()).context;
     let packed = needs_scratch.then(|| Memory::scratch(context, len)).transpose()?;
     let (from, to) = (Packing::prepare(src, len), Packing::prepare(dst, len));
