@@ -23,6 +23,7 @@ example(fortran_two_devices clferry::fortran fortran/opencl_setup.f90 fortran/tw
 # Without a launcher these run as one rank.
 if(TARGET clferry::mpi)
   example(c_mpi_stencil clferry::mpi c/mpi_stencil.c)
+  example(c_mpi_transpose clferry::mpi c/mpi_transpose.c)
   example(fortran_mpi_stencil clferry::fortran_mpi fortran/opencl_setup.f90 fortran/mpi_stencil.f90)
   set_target_properties(fortran_mpi_stencil PROPERTIES Fortran_MODULE_DIRECTORY mpi-modules)
 endif()

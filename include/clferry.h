@@ -386,7 +386,8 @@ cl_int clferry_exchange_wait_for(clferry_exchange *exchange, cl_uint millisecond
 #define CLFERRY_CANCELLED (-9000)
 
 /* Asks the run to stop, and returns at once. It must still be waited for, and may yet succeed. A join or
- * a run in another thread goes on until the earlier work in the queues has ended. */
+ * a run in another thread goes on until the earlier work in the queues has ended, and so does the wait
+ * for commands that stand behind a CUDA stream. */
 cl_int clferry_exchange_cancel(clferry_exchange *exchange);
 
 /* Describes the latest run, after its wait: the route that carried the most bytes between devices,
@@ -473,7 +474,8 @@ void clferry_feed_destroy(clferry_feed *feed);
  * An address is a CUdeviceptr, or any pointer cast to one: device, managed, pinned or pageable
  * memory. A stream is a CUstream or cudaStream_t; NULL is the default stream, of the current context
  * and of the memory's. Each copy starts after the earlier work in its streams and queue, returns when
- * the bytes have arrived, and never times out. NVIDIA's OpenCL driver is not needed.
+ * the bytes have arrived, and never times out. NVIDIA's OpenCL driver is not needed. A place with
+ * CLFERRY_CUDA brings such memory to all other calls, where kernels pack, unpack and reduce it.
  *
  * Earlier work is what the stream holds when a call is made or an exchange is started, and
  * cudaStreamPerThread is the stream of the thread that does so. Transfers may run while the app

@@ -31,7 +31,7 @@ program mpi_openacc
   ! 2. Once for each array, after it is allocated. A managed array needs no `host_data`. For kernels with
   ! `async`, give the place the stream that acc_get_cuda_stream returns. With no GPU, the first call refuses.
   call check(clferry_exchange_create(ferry, halos))
-  if (clferry_exchange_add_rank_halos(halos, comm, grid, 8_c_size_t, clferry_cuda_place(c_loc(cells)), 0) /= 0) then
+  if (clferry_exchange_add_rank_halos(halos, comm, grid, 8_c_size_t, clferry_cuda_place(c_loc(cells)), 0) /= CL_SUCCESS) then
     call check(clferry_exchange_add_rank_halos(halos, comm, grid, 8_c_size_t, clferry_host_place(c_loc(cells)), 0))
   end if
 

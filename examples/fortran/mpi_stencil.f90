@@ -40,7 +40,7 @@ program mpi_stencil
   kernel = build_kernel(source)
   ! The two generations take turns, so each has an exchange that is described once.
   do i = 0, 1
-    call check(clferry_alloc(ferry, queue, bytes, c_null_ptr, cells(i)))
+    call check(clferry_alloc(ferry, queue, bytes, mem=cells(i)))
     call check(clferry_exchange_create(ferry, halos(i)))
     call check(clferry_exchange_add_rank_halos(halos(i), comm, grid, cell, clferry_buffer_place(queue, cells(i)), 0))
   end do

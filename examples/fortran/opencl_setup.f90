@@ -1,7 +1,7 @@
 ! The few OpenCL calls that the Fortran examples need. A real program has its own binding.
 module opencl_setup
   use, intrinsic :: iso_c_binding
-  use clferry, only: clferry_last_error
+  use clferry, only: CL_SUCCESS, clferry_last_error
   implicit none
   private
   public :: open_queue, build_kernel, launch, check
@@ -84,7 +84,7 @@ contains
 
   subroutine check(code)
     integer(c_int), intent(in) :: code
-    if (code /= 0) then
+    if (code /= CL_SUCCESS) then
       print '(a, i0, 2a)', 'a call gave ', code, '. ', clferry_last_error()
       error stop
     end if

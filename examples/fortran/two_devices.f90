@@ -20,7 +20,7 @@ program two_devices
   call check(clferry_create(ferry))
   do i = 1, 2
     queues(i) = open_queue(i)
-    call check(clferry_alloc(ferry, queues(i), bytes, c_null_ptr, buffers(i)))
+    call check(clferry_alloc(ferry, queues(i), bytes, mem=buffers(i)))
     copies(i) = clferry_buffer_place(queues(i), buffers(i))
   end do
 

@@ -40,6 +40,34 @@ def test_an_exchange_follows_cupys_current_stream_and_outlives_the_first():
     assert found[0] == 2000
 
 
+@needs_gpu
+def test_a_join_orders_whichever_stream_is_current():
+    cupy = pytest.importorskip("cupy")
+    streams, exchange = [cupy.cuda.Stream(non_blocking=True) for _ in "ab"], clferry.Exchange()
+    with streams[0]:
+        x, y, total = cupy.zeros((3, 2048, 2048), "i4")
+        exchange.add(x[:, ::2], y[:, 1::2])
+    for stream in *streams, streams[0]:
+        cupy.cuda.Device().synchronize()
+        with stream:
+            for _ in range(50):
+                x += 1
+                exchange.start()
+                exchange.join()
+                total += y
+    cupy.cuda.Device().synchronize()
+    assert (total[:, 1::2] == sum(range(151))).all() and not total[:, ::2].any()
+
+
+@needs_gpu
+def test_tensors_of_bfloat16_are_reduced_on_the_gpu():
+    torch = pytest.importorskip("torch")
+    parts = [torch.randn(100_001, device="cuda").bfloat16() for _ in range(4)]
+    expected = (sum(part.float() for part in parts) / 4).bfloat16()
+    clferry.all_reduce(parts, parts, "mean")
+    assert all(torch.equal(part, expected) for part in parts)
+
+
 @pytest.mark.parametrize("device", [None, (10, 0)])
 def test_memory_that_only_poses_as_cudas_is_refused(device):
     memory = np.ones(4)

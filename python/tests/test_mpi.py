@@ -132,6 +132,44 @@ def collectives(comm, queue, _, __):
         comm.all_reduce(x, y[: 2 + comm.rank])
 
 
+def halves_are_rounded_once(comm, queue, _, __):
+    x = clferry.to_device(np.full(3, 60000, "f2"), queue)
+    comm.all_reduce(x, x, "mean")
+    assert (x.get() == 60000).all()
+
+
+def probes_give_sizes(comm, _, peer, __):
+    sends = [comm.isend(np.full(3 + comm.rank + tag, tag, "u1"), peer, tag) for tag in (1, 2)]
+    assert comm.probe(tag=2) == (peer, 2, 5 + peer) and comm.iprobe(peer, 3) is None
+    for tag in 1, 2:
+        found = np.zeros(comm.iprobe().bytes, "u1")
+        assert comm.recv(found).tag == tag and found.tolist() == [tag] * (3 + peer + tag)
+    assert clferry.Request.wait_any(sends) == 0 or sends[1].done()
+    assert [status.tag for status in clferry.Request.wait_all(sends)] == [1, 2]
+
+
+def blocks_and_halos_take_either_order(comm, queue, _, __):
+    whole = np.arange(6 * 4 * 5).reshape(6, 4, 5)
+    grid = clferry.Grid(whole.shape, (2, 1, 1), periodic=True, corners=True)
+    block, rows = grid[comm.rank], np.s_[3 * comm.rank : 3 * comm.rank + 3, 0:4, 0:5]
+    columns = np.s_[0:6, 2 * comm.rank : 2 * comm.rank + 2, 0:5]
+    for order in "CF":
+        data, exchange = np.zeros(block.shape, int, order), clferry.Exchange()
+        data[block.interior] = whole[block.cells]
+        x, y = pyopencl.array.to_device(queue, data), np.zeros((6, 2, 5), int, "CF"[comm.rank])
+        exchange.add_rank_halos(comm, grid, x)
+        source = clferry.ArrayBlock(x[block.interior], rows, owned=rows)
+        with pytest.raises((ValueError, clferry.Error), match=["rank 1", "shape"][comm.rank]):
+            exchange.add_rank_blocks(comm, [clferry.ArrayBlock(y, rows)] if comm.rank else [])
+        exchange.add_rank_blocks(comm, [source, clferry.ArrayBlock(y, columns, wanted=columns)])
+        exchange.run()
+        assert (x.get() == np.pad(whole, 1, "wrap")[3 * comm.rank :][:5]).all()
+        assert (y == whole[columns]).all()
+    exchange = clferry.Exchange()
+    exchange.add_rank_halos(comm, grid, np.zeros(block.shape, order="CF"[comm.rank]))
+    pytest.raises(ValueError, exchange.run)
+
+
 def arrays_are_in_use_until_the_wait(comm, queue, peer, _):
     host = np.zeros((4, 4))
     device, request = pyopencl.array.zeros(queue, (4, 4), "f8"), comm.irecv(host, peer)
@@ -189,6 +227,9 @@ if __name__ == "__main__":
             dropped_requests_let_go_of_their_arrays,
             exchanges_take_any_view,
             collectives,
+            halves_are_rounded_once,
+            probes_give_sizes,
+            blocks_and_halos_take_either_order,
             arrays_are_in_use_until_the_wait,
             a_barrier_holds_up_no_message,
             communicators_give_their_descriptors_back,

@@ -163,6 +163,38 @@ fn every_operation_and_type_gives_the_bits_of_a_fold_in_the_groups_order() {
 }
 
 #[test]
+fn halves_are_combined_in_single_precision_and_rounded_once() {
+    let (_engine, devices, group) = open(Engine::builder(), 4);
+    macro_rules! check {
+        ($($type:ty),*) => {$(
+            // Every exponent occurs, apart from those whose sums a device may flush to zero in single precision.
+            let value = |rank: usize, at: usize| {
+                let value = <$type>::from_bits(Random((rank << 20 | at) as u64).word() as u16);
+                if value.to_f32().abs() < 1e-30 { <$type>::ZERO } else { value }
+            };
+            let folds: [(_, fn(_, _) -> f32, _); 3] =
+                [(Reduction::Sum, |a, b| a + b, 1.0), (Reduction::Mean, |a, b| a + b, 4.0), (Reduction::Min, f32::min, 1.0)];
+            for (reduction, fold, divisor) in folds {
+                let upload = |rank: usize| devices[rank].upload(&(0..5001).map(|at| value(rank, at)).collect::<Vec<_>>());
+                let buffers = [0, 1, 2, 3].map(|rank| upload(rank).unwrap());
+                group.all_reduce(reduction, &buffers, &buffers).unwrap();
+                for (at, found) in buffers[1].to_vec().unwrap().into_iter().enumerate() {
+                    let wide = (0..4).map(|rank| value(rank, at).to_f32()).reduce(fold).unwrap();
+                    let expected = <$type>::from_f32(wide / divisor);
+                    assert!(found == expected || found.is_nan() && expected.is_nan(), "{reduction:?} at {at}: {found}, not {expected}");
+                }
+            }
+        )*};
+    }
+    check!(half::f16, half::bf16);
+    let integers = [0, 1, 2, 3].map(|rank| devices[rank].upload(&[1]).unwrap());
+    assert!(matches!(
+        group.all_reduce(Reduction::Mean, &integers, &integers),
+        Err(Error::Invalid(_))
+    ));
+}
+
+#[test]
 fn what_does_not_fit_is_refused_before_anything_moves() {
     let (engine, devices, group) = open(Engine::builder(), 2);
     let buffers = |lens: [usize; 2], value| {

@@ -51,15 +51,6 @@ unsafe extern "C" {
         kind: u32,
         op: u32,
     ) -> i32;
-    fn clferry_all_reduce(
-        engine: Raw,
-        srcs: Places,
-        dsts: Places,
-        count: usize,
-        length: usize,
-        kind: u32,
-        op: u32,
-    ) -> i32;
     fn clferry_reduce_scatter(
         engine: Raw,
         srcs: Places,

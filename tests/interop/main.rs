@@ -7,6 +7,7 @@ mod support;
 
 mod adopting;
 mod arguments;
+mod blocks;
 mod collectives;
 mod exchanges;
 mod header;

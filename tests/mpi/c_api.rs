@@ -6,7 +6,8 @@ use mpi::ffi::MPI_Comm;
 use mpi::traits::Communicator;
 
 use crate::support::app::{Ferry, Raw, last_error};
-use crate::support::places::{Place, Rect};
+use crate::support::blocks::{CBlock, Cells};
+use crate::support::places::{CExchange, Place, Rect};
 
 /// Room for the table of MPI's functions.
 #[repr(C)]
@@ -49,6 +50,16 @@ unsafe extern "C" {
         from: i32,
         tag: i32,
     ) -> i32;
+    fn clferry_exchange_add_rank_blocks(
+        exchange: Raw,
+        comm: Raw,
+        blocks: *const CBlock,
+        count: usize,
+        cell_size: usize,
+        period: &[usize; 3],
+        corners: u32,
+        tag: i32,
+    ) -> i32;
     pub fn clferry_comm_all_reduce(
         comm: Raw,
         src: &Place,
@@ -71,6 +82,28 @@ impl CComm {
         let code = unsafe { clferry_comm_create_over(ferry.0, &backend, &raw mut raw) };
         assert_eq!(code, 0, "{}", last_error());
         Self { raw, peer: app.rank() ^ 1 }
+    }
+
+    pub fn add_blocks(
+        &self,
+        exchange: &CExchange,
+        blocks: &[CBlock],
+        cells: &Cells,
+        tag: i32,
+    ) -> i32 {
+        let (start, count, corners) = (blocks.as_ptr(), blocks.len(), cells.corners.into());
+        unsafe {
+            clferry_exchange_add_rank_blocks(
+                exchange.0,
+                self.raw,
+                start,
+                count,
+                cells.size,
+                &cells.period,
+                corners,
+                tag,
+            )
+        }
     }
 }
 

@@ -129,3 +129,27 @@ mpi_test!(
         }
     }
 );
+
+mpi_test!(
+    [Job { ranks: 3, ..TWO }, Job { ranks: 3, ..PAIRS[1] }],
+    fn halves_are_rounded_once_and_a_mean_refuses_integers() {
+        let Rank { comm, device, rank, .. } = &join();
+        macro_rules! check {
+            ($($type:ty, $big:expr);*) => {$(
+                // Each small value is lost if it is added to the big one by itself.
+                let value = |rank: i32, at: usize| if at as i32 % 3 == rank { $big } else { 1.0f32 };
+                let results = [(Reduction::Sum, $big + 2.0), (Reduction::Mean, ($big + 2.0) / 3.0), (Reduction::Max, $big)];
+                for (len, (reduction, result)) in iproduct!([7, 600_001], results) {
+                    let x = device.upload(&(0..len).map(|at| <$type>::from_f32(value(*rank, at))).collect::<Vec<_>>()).unwrap();
+                    comm.all_reduce(reduction, &x, &x).unwrap();
+                    assert_same(&x.to_vec().unwrap(), &vec![<$type>::from_f32(result); len]);
+                }
+            )*};
+        }
+        check!(half::f16, 2048.0; half::bf16, 256.0);
+        let (x, y) = (device.upload(&[*rank as f64; 5]).unwrap(), device.upload(&[1; 5]).unwrap());
+        comm.all_reduce(Reduction::Mean, &x, &x).unwrap();
+        assert_eq!(x.to_vec().unwrap(), [1.0; 5]);
+        assert!(comm.all_reduce(Reduction::Mean, &y, &y).unwrap_err().to_string().contains("mean"));
+    }
+);

@@ -1,10 +1,11 @@
 //! Shared device memory and CUDA pointers, against the stand-in drivers.
 
-use clferry::mpi::Path;
-use clferry::{Engine, Placement};
+use clferry::mpi::{Path, Region};
+use clferry::{Engine, Grid, Placement, Reduction, Route};
 
 use crate::launch::*;
 use crate::support::cuda::{CudaApp, Style, cuda_count, cuda_tell, on_stand_in};
+use crate::support::ends::Kind;
 use crate::support::*;
 
 const LEN: usize = 40 * MIB + 1;
@@ -122,5 +123,80 @@ mpi_test!(
         own.comm = clferry::mpi::Communicator::new(&own.engine, &world()).unwrap();
         own.device = own.engine.open("0").unwrap();
         assert_eq!(exchange(&own, Placement::Default), Path::SharedDevice);
+    }
+);
+
+mpi_test!(
+    [on("gpus=2"), Job { tcp: true, ..on("gpus=2") }],
+    fn blocks_on_hardware_lie_in_any_mix_of_memory() {
+        let (pointer, seeds) = (Kind::Cuda(0, Style::Primary), if on_stand_in() { 4 } else { 60 });
+        let other = Kind::Cuda(0, if on_stand_in() { Style::Managed } else { Style::Pooled });
+        crate::blocks::check_random_blocks(&[pointer], seeds);
+        crate::blocks::check_random_blocks(&[pointer, Kind::Host, other, Kind::OpenCl(0)], seeds);
+    }
+);
+
+mpi_test!(
+    [on("gpus=2 slow-link")],
+    fn exchanges_and_reductions_on_hardware_go_through_device_memory() {
+        layer::warnings();
+        let Rank { comm, engine, device, rank, peer, .. } = &join();
+        let (rows, width, pitch) = (KIB, 5 * KIB, 6 * KIB);
+        let apps = [(); 2].map(|()| CudaApp::new(device.info(), Style::Primary, rows * pitch));
+        let [x, y] = apps.each_ref().map(|app| app.adopt(engine));
+        let [src, dst] =
+            [&x, &y].map(|end| Region::rect(end, Grid::rows(pitch), [width, rows, 1]).unwrap());
+        let (mut exchange, mut imports) = (engine.exchange(), Vec::new());
+        exchange.add_send(comm, src, *peer, 0).unwrap();
+        exchange.add_recv(comm, dst, *peer, 0).unwrap();
+        for step in 0..4 {
+            let [own, other] =
+                [rank, peer].map(|rank| noise((10 * step + rank) as u64, rows * pitch));
+            apps.iter().for_each(|app| app.begin_upload(&own));
+            exchange.start().and_then(|()| exchange.join()).unwrap();
+            let expected =
+                (0..own.len()).map(|at| if at % pitch < width { other[at] } else { own[at] });
+            assert_same(&apps[1].download(), &expected.collect::<Vec<_>>());
+            assert_eq!(exchange.wait().unwrap().route, Route::SharedDevice);
+            imports.extend(on_stand_in().then(|| cuda_count("cuMemImportFromShareableHandle")));
+        }
+        assert!(
+            imports.iter().all(|count| *count == imports[0]),
+            "it maps its neighbour's slots once"
+        );
+
+        let (app, values) = (
+            CudaApp::new(device.info(), Style::Primary, 10 * MIB),
+            vec![1.0 + *rank as f32; 10 * MIB / 4],
+        );
+        let sums =
+            unsafe { engine.adopt_cuda::<f32>(app.address, values.len(), app.stream) }.unwrap();
+        for round in 0..2 {
+            let downloads = || on_stand_in().then(|| cuda_count("cuMemcpyDtoHAsync_v2"));
+            let before = downloads();
+            app.begin_upload(bytemuck::cast_slice(&values));
+            comm.all_reduce(Reduction::Mean, &sums, &sums).unwrap();
+            assert!(round == 0 || downloads() == before);
+            assert_same(&app.download(), bytemuck::cast_slice(&vec![1.5f32; values.len()]));
+        }
+        assert_eq!(layer::warnings(), [""; 0]);
+    }
+);
+
+mpi_test!(
+    [on("gpus=2 slow-link blind:0>1")],
+    fn an_exchange_takes_the_ring_in_a_direction_that_fails_its_probe() {
+        layer::warnings();
+        let Rank { comm, engine, device, rank, peer, first } = &join();
+        let ([x, y], mut exchange) =
+            ([(); 2].map(|()| device.alloc::<u8>(LEN).unwrap()), engine.exchange());
+        exchange.add_send(comm, &x, *peer, 0).unwrap();
+        exchange.add_recv(comm, &y, *peer, 0).unwrap();
+        for step in 0..2 {
+            x.write(&noise((10 * step + rank) as u64, LEN)).unwrap();
+            exchange.run().unwrap();
+            assert_holds(&y, &noise((10 * step + peer) as u64, LEN));
+        }
+        assert_eq!(layer::warnings().len(), usize::from(!first));
     }
 );

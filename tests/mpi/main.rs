@@ -19,6 +19,7 @@ macro_rules! mpi_test {
     };
 }
 
+mod blocks;
 mod c_api;
 mod collectives;
 mod compression;
@@ -30,4 +31,5 @@ mod launch;
 mod messages;
 mod model;
 mod order;
+mod probes;
 mod progress;

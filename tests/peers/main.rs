@@ -45,6 +45,10 @@ mod growth;
 #[cfg(feature = "cuda")]
 mod hardware;
 #[cfg(feature = "cuda")]
+mod joins;
+#[cfg(feature = "cuda")]
+mod kernels;
+#[cfg(feature = "cuda")]
 mod pointers;
 #[cfg(feature = "cuda")]
 mod streams;

@@ -12,6 +12,7 @@ use clferry::{CudaBuffer, DeviceInfo, Engine};
 use cudarc::driver::sys::*;
 
 use super::layer::stand_in;
+use super::places::Place;
 
 /// Makes a command load the stand-in as `libcuda`, with these settings.
 pub fn with_stand_in<'a>(command: &'a mut Command, settings: &str) -> &'a mut Command {
@@ -58,7 +59,7 @@ pub struct CudaApp {
     primary_of: Option<i32>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Style {
     Primary,
     OwnContext,
@@ -122,6 +123,11 @@ impl CudaApp {
         });
         self.within(|stream| unsafe { cuStreamSynchronize(stream) });
         data
+    }
+
+    /// A byte of it, as the C API names that.
+    pub fn at(&self, offset: usize) -> Place {
+        Place(self.stream, std::ptr::without_provenance_mut(2), self.address as *const u8, offset)
     }
 
     pub fn adopt(&self, engine: &Engine) -> CudaBuffer<u8> {

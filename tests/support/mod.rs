@@ -2,10 +2,11 @@
 #![allow(dead_code, unsafe_code, clippy::unwrap_used, reason = "each test binary uses a part")]
 
 pub mod app;
+pub mod blocks;
 #[cfg(feature = "cuda")]
 pub mod cuda;
+pub mod ends;
 pub mod faults;
-
 pub mod layer;
 pub mod places;
 pub mod time_loop;

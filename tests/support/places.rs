@@ -54,6 +54,15 @@ unsafe extern "C" {
         count: usize,
         size: usize,
     ) -> i32;
+    pub fn clferry_all_reduce(
+        engine: Raw,
+        srcs: *const Place,
+        dsts: *const Place,
+        count: usize,
+        length: usize,
+        kind: u32,
+        op: u32,
+    ) -> i32;
     pub fn clferry_copy_batch(engine: Raw, pieces: *const Piece, count: usize) -> i32;
     pub fn clferry_copy_cuda(
         engine: Raw,
