@@ -1,7 +1,7 @@
 ! clferry for Fortran 2018. Each procedure is the C call of the same name, which clferry.h documents.
 !
-! Handles of OpenCL's and of clferry's are type(c_ptr). Offsets and origins count from 0, and sizes are
-! in bytes. A grid's first axis varies fastest, as in a Fortran array. An argument that C allows to be
+! Handles of OpenCL's and of clferry's are type(c_ptr). Offsets, origins and positions count from 0, and
+! sizes are in bytes. A grid's first axis varies fastest, as in a Fortran array. An argument that C allows to be
 ! NULL is optional, apart from the handle that a call frees. Texts are Fortran's own strings. The functions
 ! at the end of this file make places.
 !

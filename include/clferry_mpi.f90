@@ -95,7 +95,7 @@ module clferry_mpi
       import
       type(c_ptr), intent(inout) :: requests(*)
       integer(c_size_t), value :: count
-      type(clferry_status), intent(out), optional :: statuses(*)
+      type(clferry_status), intent(inout), optional :: statuses(*)
     end function
 
     integer(c_int) function clferry_request_wait_any(requests, count, index, status) bind(c)

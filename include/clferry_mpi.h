@@ -86,7 +86,7 @@ cl_int clferry_request_test(clferry_request *request, cl_bool *ended, clferry_st
  * failure. Entries that are NULL are skipped. `statuses` is NULL, or has `count` entries. */
 cl_int clferry_request_wait_all(clferry_request *requests[], size_t count, clferry_status statuses[]);
 
-/* The same for the first of them to end, whose position it puts in *index. That is `count` if all are NULL. */
+/* The same for the first of them to end, whose position from 0 it puts in *index. That is `count` if all are NULL. */
 cl_int clferry_request_wait_any(clferry_request *requests[], size_t count, size_t *index, clferry_status *status);
 
 /* Waits until a message that no receive has met is there, and gives its rank, its tag and its size. The next
@@ -119,7 +119,8 @@ cl_int clferry_exchange_add_recv(clferry_exchange *exchange, clferry_comm *comm,
 
 /* As clferry_exchange_add_blocks, among the blocks of all ranks, of which there may be 1,048,576. All ranks call
  * this, each with its own blocks, which may be none. If the blocks do not fit together, or the other arguments
- * differ between ranks, all get CL_INVALID_VALUE. If any rank fails, nothing is added on any. */
+ * differ between ranks that have blocks, all get CL_INVALID_VALUE. If any rank fails, all get an error, and
+ * nothing is added on any. */
 cl_int clferry_exchange_add_rank_blocks(clferry_exchange *exchange, clferry_comm *comm,
     const clferry_block blocks[], size_t count, size_t cell_size, const size_t period[3], cl_bool corners, int tag);
 

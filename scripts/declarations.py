@@ -248,7 +248,8 @@ def fortran_interface(function: Function, structs: set[str]) -> list[str]:
         if pointers or parameter.length is not None:
             is_input = parameter.is_const and parameter.base != "char"
             passing = "intent(in)" if is_input else "intent(out)"
-            passing = "intent(inout)" if parameter.name == "requests" else passing
+            # An array of assumed size cannot be intent(out) if its type has default values.
+            passing = "intent(inout)" if parameter.name in ("requests", "statuses") else passing
         if parameter.name in NULLABLE.get(function.name, ()):
             passing += ", optional"
         alike = declared.setdefault(f"{type_name}, {passing}", [])

@@ -158,7 +158,9 @@ def _cells(box: Box, name: str, whole: Sequence[range] | None = None) -> list[ra
     for axis, given in enumerate(box):
         if not isinstance(given, slice | range):
             if len(given) != 2:
-                raise ValueError(f"along axis {axis}, {name} has {given!r}, which is no (start, stop)")
+                raise ValueError(
+                    f"along axis {axis}, {name} has {given!r}, which is no (start, stop)"
+                )
             given = slice(*given)
         start = given.start if given.start is not None or whole is None else whole[axis].start
         stop = given.stop if given.stop is not None or whole is None else whole[axis].stop
@@ -181,7 +183,9 @@ def _native_period(period: Period, dimensions: int | None) -> list[int]:
     if dimensions not in (None, len(values)) or len(values) > 3:
         raise ValueError(f"the period {period} does not have a value for each axis of the blocks")
     if any(value is True or value is not None and value < 0 for value in values):
-        raise ValueError(f"a period counts the cells of an axis, or is 0 or None, but it is {period}")
+        raise ValueError(
+            f"a period counts the cells of an axis, or is 0 or None, but it is {period}"
+        )
     return [*(operator.index(value or 0) for value in reversed(values)), 0, 0, 0][:3]
 
 
@@ -207,14 +211,14 @@ def describe_blocks(
             for name, box in zip(("owned", "wanted"), boxes, strict=True)
         )
         ends.append(end if wanted is None else _moves.as_whole_destination(end))
-        described.append((_memory(end, dimensions), [_native_box(c) for c in (stored, owned, wanted)]))
+        described.append(
+            (_memory(end, dimensions), [_native_box(c) for c in (stored, owned, wanted)])
+        )
     cell = _cell_of(ends, dimensions or 0)
     return ends, (cell, _native_period(period, dimensions), bool(corners), dimensions), described
 
 
-def describe_halos(
-    grid: Grid, arrays: dict[int, Any]
-) -> tuple[list[End], _Cell, list[_Memory]]:
+def describe_halos(grid: Grid, arrays: dict[int, Any]) -> tuple[list[End], _Cell, list[_Memory]]:
     """`arrays` has the arrays of some of the grid's blocks, by their numbers."""
     ends, dimensions = [describe(array) for array in arrays.values()], len(grid.shape)
     memories = list[_Memory]()

@@ -76,7 +76,15 @@ def describe(tensor: Any) -> End:
     size, shape, dtype = tensor.element_size(), tuple(tensor.shape), name_of(tensor.dtype)
     strides = [size * stride for stride in tensor.stride()]
     return _TensorEnd(
-        tensor, tensor.detach(), place, shape, strides, size, dtype, catch_up=catch_up, is_in_first_stream=is_current
+        tensor,
+        tensor.detach(),
+        place,
+        shape,
+        strides,
+        size,
+        dtype,
+        catch_up=catch_up,
+        is_in_first_stream=is_current,
     )
 
 

@@ -51,11 +51,16 @@ def test_uneven_halos_in_a_stream_of_cupys(order):
 def test_a_transpose_between_orders_and_into_a_view(queues):
     rows = [np.s_[0:2, 0:7], np.s_[2:6, 0:7]]
     columns = {(0, 3): np.zeros((6, 3, 2), order="F"), (3, 7): np.zeros((6, 9, 2))[:, 1::2]}
-    sources = [clferry.to_device(WHOLE[box], queue) for box, queue in zip(rows, queues, strict=True)]
+    sources = [
+        clferry.to_device(WHOLE[box], queue) for box, queue in zip(rows, queues, strict=True)
+    ]
     exchange = clferry.Exchange()
     exchange.add_blocks(
         [ArrayBlock(array, box, owned=box) for array, box in zip(sources, rows, strict=True)]
-        + [ArrayBlock(array, [range(6), at], wanted=[range(6), at]) for at, array in columns.items()]
+        + [
+            ArrayBlock(array, [range(6), at], wanted=[range(6), at])
+            for at, array in columns.items()
+        ]
     )
     assert exchange.run().bytes == WHOLE.nbytes
     assert all((array == WHOLE[:, slice(*at)]).all() for at, array in columns.items())

@@ -87,7 +87,11 @@ impl DevicePath {
         let (core, storage) = (&self.core, cargo.home()?);
         let is_allowed = core.peers.timeout().is_some()
             && core.forced.is_none_or(|route| route == Route::CudaPeer);
-        let suits = cargo.len >= MIN_LEN && storage.has_context_to_itself() && storage.suits_cuda();
+        // The slots lie in the primary context, which memory in any other reaches only through the host.
+        let suits = cargo.len >= MIN_LEN
+            && storage.has_context_to_itself()
+            && storage.suits_cuda()
+            && !storage.cuda().is_some_and(|memory| memory.context.is_apps_own());
         storage.device().filter(|device| is_allowed && suits && device.cuda_ordinal.is_some())
     }
 

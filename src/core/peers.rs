@@ -106,6 +106,10 @@ impl Peers {
                 .find_map(|end| ends[end].opencl()?.mem.amd_peer_obstacle())
         } else if !ends.iter().all(|end| end.suits_cuda()) {
             Some("an end's OpenCL driver is not known to share memory with CUDA")
+        } else if gpus[0] == gpus[1] && ends.iter().all(|end| end.cuda().is_some()) {
+            Some(
+                "the ends are CUDA pointers in two contexts of one GPU, which no probe has covered",
+            )
         } else {
             (gpus[0] != gpus[1] && ends.iter().any(pooled))
                 .then_some("an end is from a CUDA memory pool, which no probe has covered")

@@ -31,6 +31,9 @@ use crate::route::task::Task;
 use crate::schedule::{JobClass, JobSpec};
 use crate::wire::endpoint::lane::Lane;
 
+/// CUDA blocks the host once a stream holds about a thousand commands.
+const MAX_AHEAD_IN_A_STREAM: usize = 128;
+
 /// Moves that have been checked and have their routes. Running it decides nothing more.
 pub struct Plan {
     pub spec: JobSpec,
@@ -91,6 +94,11 @@ impl Step {
             Self::Move(_, choice) | Self::Packed(.., choice) => choice.chunking,
             Self::Flow(flow) => flow.chunking,
         }
+    }
+
+    /// Such chunks hold no memory, so a join can leave many of them behind the app's work.
+    fn is_one_cuda_command_a_chunk(&self) -> bool {
+        matches!(self, Self::Move(mv, choice) if choice.route == Route::Local && mv.storages[0].cuda().is_some())
     }
 
     fn chunks(&self) -> usize {
@@ -156,6 +164,9 @@ impl Pipeline {
         }
         // Separate moves all start their first read at once, and a write may be under way too.
         all.depth = all.depth.max(ReadLimit::max_for(all.steps.len()) + 1);
+        let in_stream =
+            all.steps().filter(|step| step.is_one_cuda_command_a_chunk()).map(Step::chunks);
+        all.depth += in_stream.sum::<usize>().min(MAX_AHEAD_IN_A_STREAM);
         all
     }
 

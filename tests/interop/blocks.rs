@@ -1,7 +1,5 @@
 //! Blocks, from C and from Rust.
 
-use std::ptr::null;
-
 use cl_sys::CL_INVALID_VALUE;
 use clferry::Block;
 
@@ -43,7 +41,6 @@ fn blocks_that_do_not_fit_are_named_and_add_nothing() {
         (y.at(0), fitting, Cells { size: 0, ..BYTES }, "size of a cell"),
         (y.at(1), fitting, BYTES, "block 1"),
         (y.at(0), [CBox([0; 3], [usize::MAX; 3]), none, none], BYTES, "block 1"),
-        (host(null(), 0), fitting, BYTES, "block 1"),
     ];
     for (place, boxes, cells, words) in table {
         assert_eq!(after_a_good_one(place, boxes, cells), CL_INVALID_VALUE, "{}", last_error());

@@ -200,3 +200,47 @@ mpi_test!(
         assert_eq!(layer::warnings().len(), usize::from(!first));
     }
 );
+
+mpi_test!(
+    [on("gpus=2 slow-link")],
+    fn memory_in_an_apps_own_context_takes_the_ring() {
+        layer::warnings();
+        let Rank { comm, engine, device, rank, peer, .. } = &join();
+        let (app, data) =
+            (CudaApp::new(device.info(), Style::OwnContext, 5 * MIB), noise(*rank as u64, 5 * MIB));
+        let (x, mut exchange) = (app.adopt(engine), engine.exchange());
+        exchange.add_send(comm, &x, *peer, 0).unwrap();
+        exchange.add_recv(comm, &x, *peer, 0).unwrap();
+        app.begin_upload(&data);
+        assert_eq!(
+            (exchange.run().unwrap().route, layer::warnings().len()),
+            (Route::SharedRing, 0)
+        );
+        assert_same(&app.download(), &noise(*peer as u64, 5 * MIB));
+    }
+);
+
+mpi_test!(
+    [on("gpus=2")],
+    fn a_step_behind_a_busy_stream_leaves_a_small_pool_to_other_copies() {
+        let Rank { comm, engine, device, peer, .. } =
+            &join_with(Engine::builder().pinned_budget(16 * KIB));
+        let [busy, idle] = [(); 2].map(|()| CudaApp::new(device.info(), Style::Primary, 64 * KIB));
+        let (x, y) = (busy.adopt(engine), device.alloc::<u8>(64 * KIB).unwrap());
+        let mut exchanges = [(); 4].map(|()| engine.exchange());
+        for (number, exchange) in exchanges.iter_mut().enumerate() {
+            let part =
+                |half| x.slice((2 * number + half) * 2 * KIB..).unwrap().slice(..2 * KIB).unwrap();
+            exchange.add_send(comm, &part(0), *peer, 0).unwrap();
+            exchange.add_recv(comm, &part(1), *peer, 0).unwrap();
+            exchange.run().unwrap();
+        }
+        busy.begin_held_upload(0, &[1]);
+        exchanges.iter().for_each(|exchange| exchange.start().unwrap());
+        let unrelated = engine.copy(&idle.adopt(engine), &y).unwrap();
+        let ended = unrelated.wait_timeout(DEADLINE);
+        cuda_tell("clear");
+        assert!(matches!(ended, Some(Ok(_))));
+        exchanges.iter().for_each(|exchange| _ = exchange.wait().unwrap());
+    }
+);

@@ -64,6 +64,13 @@ cuda_test!(
     fn a_join_does_not_wait_for_the_streams_and_later_calls_follow_it() {
         let ferry = Ferry::new(&[]);
         let ((apps, exchange), data, mut found) = (pair(&ferry, 8, 8), noise(1, 8), [0; 8]);
+        let faces = [(); 2].map(|()| {
+            CudaApp::new(clferry::find(&selectors()[0]).unwrap(), Style::Primary, 52 * 64)
+        });
+        for face in 0..52 {
+            let [src, dst] = faces.each_ref().map(|app| Rect(app.at(face * 64), [0; 3], 8, 0));
+            assert_eq!(exchange.add_rect(&src, &dst, [1 + face % 7, 8, 1]), 0);
+        }
         apps[0].begin_held_upload(0, &data);
         assert_eq!((exchange.start(), exchange.join()), (0, 0));
         // This copy names neither stream.

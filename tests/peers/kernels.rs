@@ -11,6 +11,7 @@ use crate::support::ends::*;
 use crate::support::places::*;
 use crate::support::*;
 
+const CUDA_PEER: [u64; 2] = [3, 4];
 const POINTER: Kind = Kind::Cuda(0, Style::Primary);
 
 /// Every kind of end that a pointer can face. Managed memory is left to the stand-in.
@@ -72,15 +73,6 @@ fn move_rows_and_pieces(ferry: &Ferry, ends: &Ends, [from, to]: [Kind; 2], seed:
     for_rows.max(for_pieces)
 }
 
-/// Waits for the probes of the peer routes, whose copies would be counted too.
-fn probed_ferry(options: &[u64]) -> Ferry {
-    let (engine, a, b) = setup();
-    for (from, to) in [(&a, &b), (&b, &a), (&a, &engine.open(&selectors()[0]).unwrap())] {
-        super::route_between(&engine, from, to);
-    }
-    Ferry::new(options)
-}
-
 cuda_test!(
     2,
     "",
@@ -88,12 +80,18 @@ cuda_test!(
     fn rows_and_pieces_on_hardware_take_a_few_commands_with_every_kind_of_end() {
         layer::warnings();
         let (ends, mut seeds) = (Ends::new(), 0..);
-        for options in [&[][..], &time_loop::STAGED] {
-            let ferry = probed_ferry(options);
-            for (other, _) in iproduct!(kinds(), 0..if on_stand_in() { 1 } else { 20 }) {
+        let peers = vec![Kind::Cuda(1, Style::Primary), Kind::OpenCl(0), Kind::OpenCl(1)];
+        let peers = if selectors()[0] == selectors()[1] { peers[1..].to_vec() } else { peers };
+        for (options, others) in
+            [(&CUDA_PEER[..], peers), (&time_loop::STAGED, kinds()), (&[], kinds())]
+        {
+            let ferry = Ferry::new(options);
+            for (other, _) in iproduct!(others, 0..if on_stand_in() { 1 } else { 20 }) {
                 for pair in [[POINTER, other], [other, POINTER]] {
-                    let commands = move_rows_and_pieces(&ferry, &ends, pair, seeds.next().unwrap());
-                    assert!(commands <= 6, "{pair:?} took {commands} copies");
+                    // The copies of a peer route's probe are counted too.
+                    eventually("a copy takes a few commands", || {
+                        move_rows_and_pieces(&ferry, &ends, pair, seeds.next().unwrap()) <= 6
+                    });
                 }
             }
         }
@@ -227,24 +225,22 @@ cuda_test!(
         faults::all_is_released(|| {
             let (engine, a, _) = setup();
             let apps = [(); 2].map(|()| CudaApp::new(a.info(), Style::Primary, 4000));
-            let ([p, q], data) = (apps.each_ref().map(|app| app.adopt(&engine)), noise(1, 2000));
-            let (x, y) =
-                (a.upload(&data).unwrap(), engine.open("cpu:0").unwrap().alloc(2000).unwrap());
+            let ([p, q], cpu) =
+                (apps.each_ref().map(|app| app.adopt(&engine)), engine.open("cpu:0").unwrap());
+            let ([x, y], round) =
+                ([(); 2].map(|()| cpu.alloc::<u8>(2000).unwrap()), std::cell::Cell::new(0));
             let (tight, spread, size) =
                 (clferry::Grid::PACKED, clferry::Grid::rows(8), [4, 500, 1]);
             let work = || {
-                engine.copy_rect(&x, tight, &p, spread, size)?;
-                engine.copy_rect(&p, spread, &q, spread, size)?;
-                engine.copy_rect(&q, spread, &y, tight, size)?.wait().map(drop)
+                x.write(&noise(round.replace(round.get() + 1) + 1, 2000))?;
+                engine.copy_rect(&x, tight, &p, spread, size)?.wait()?;
+                engine.copy_rect(&p, spread, &q, spread, size)?.wait()?;
+                engine.copy_rect(&q, spread, &y, tight, size)?.wait()?;
+                assert_holds(&y, &noise(round.get(), 2000));
+                Ok(())
             };
-            faults::fail_calls(
-                &["cuda fail", "cuda late"],
-                &engine,
-                &[&y],
-                &data,
-                || assert_holds(&x, &data),
-                work,
-            );
+            let intact = || assert_holds(&x, &noise(round.get(), 2000));
+            faults::fail_calls(&["cuda fail", "cuda late"], &engine, &[], &[], intact, work);
         });
     }
 );

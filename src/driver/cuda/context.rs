@@ -45,7 +45,7 @@ pub struct Context {
     /// For each context whose memory this one has asked to write: whether it may.
     peers: Mutex<Vec<(u64, Result<()>)>>,
     pub(super) handle: Handle,
-    _owner: Owner,
+    owner: Owner,
     pub gpu: &'static DeviceInfo,
     pub id: u64,
 }
@@ -66,7 +66,7 @@ impl Context {
             builds_kernels: true.into(),
             peers: Mutex::default(),
             handle,
-            _owner: owner,
+            owner,
             gpu: handle.1,
             id: unique_id(),
         })
@@ -88,6 +88,11 @@ impl Context {
         known.retain(|known| known.0 != gpu.index);
         known.push((gpu.index, Arc::downgrade(&context)));
         Ok(context)
+    }
+
+    /// Whether the app has made it beside the primary one, and so may destroy it at any time.
+    pub fn is_apps_own(&self) -> bool {
+        matches!(self.owner, Owner::App)
     }
 
     /// A context that no app shares, and so one that a probe may ruin.
@@ -122,7 +127,7 @@ impl Context {
     }
 
     pub fn is_app_owned(&self) -> bool {
-        matches!(self._owner, Owner::App)
+        matches!(self.owner, Owner::App)
     }
 
     /// Lets this context write `peer`'s memory. The driver is asked once.

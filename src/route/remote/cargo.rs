@@ -3,7 +3,7 @@
 //! They travel packed, as one run of bytes. The two ranks may cut that run into different items.
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 use crate::base::direction::Direction;
 use crate::base::error::Result;
 use crate::base::sync::lock;
-use crate::base::units::add;
+use crate::base::units::{PAGE, add};
 use crate::driver::rect::Rect;
 use crate::driver::span::Span;
 use crate::memory::pool::pinner::PinTarget;
@@ -33,6 +33,7 @@ use crate::route::port::HostCopy;
 use crate::route::slot_copy::copy_slot;
 use crate::route::staged::ReadLimit;
 use crate::route::task::Task;
+use crate::wire::slots::SlotSet;
 
 /// How many parts of one chunk are copied at once.
 const PARTS_IN_FLIGHT: usize = 8;
@@ -75,6 +76,7 @@ pub struct Cargo {
     starts: SmallVec<[usize; 1]>,
     /// The parts of each chunk that has been asked for, which an exchange needs again at each step.
     parts: Mutex<FxHashMap<Range<usize>, Arc<[Part]>>>,
+    own_slots: OnceLock<Arc<SlotSet>>,
 }
 
 /// What one command or one kernel moves, and where that lies in its chunk.
@@ -121,6 +123,7 @@ impl Cargo {
             items,
             starts,
             parts: Mutex::default(),
+            own_slots: OnceLock::new(),
         })
     }
 
@@ -165,6 +168,15 @@ impl Cargo {
     /// One of its buffers, if one command can use all of them together.
     pub fn home(&self) -> Option<&Arc<Storage>> {
         self.home.map(|buffer| &self.buffers[buffer as usize])
+    }
+
+    /// Host memory for all of a short cargo: for one step, and for the tail of the step before.
+    pub fn own_slots(&self) -> Result<&Arc<SlotSet>> {
+        if let Some(slots) = self.own_slots.get() {
+            return Ok(slots);
+        }
+        let slots = SlotSet::private(2, self.len.next_multiple_of(PAGE))?;
+        Ok(self.own_slots.get_or_init(|| Arc::new(slots)))
     }
 
     /// The bytes of each tag, if the items are in the order of their tags.

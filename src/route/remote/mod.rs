@@ -59,6 +59,7 @@ async fn await_receipt(task: &Task, lane: &Lane, receipt: Receipt) -> Result<()>
 /// is held, so it can come from the pool.
 enum Bounce<'a> {
     Pool(Slot<'a>),
+    Own(WireSlot),
     Heap(Block),
 }
 
@@ -67,12 +68,22 @@ impl<'a> Bounce<'a> {
         if cargo.pin_targets.is_empty() || len > task.resources.pool.max_slot_len() {
             return Block::on_heap(len).map(Self::Heap);
         }
+        // A step behind the app's streams may hold its slot for any time, so that is not one of the pool's.
+        if task.app_streams.is_some()
+            && len == cargo.len
+            && let Some(slot) = cargo.own_slots()?.take(len)
+        {
+            pin(task, &slot, cargo);
+            return Ok(Self::Own(slot));
+        }
+        task.await_app_streams().await?;
         task.slot(len, &cargo.pin_targets).await.map(Self::Pool)
     }
 
     fn span(&self) -> Span<'_> {
         match self {
             Self::Pool(slot) => slot.span(),
+            Self::Own(slot) => slot.span(),
             Self::Heap(block) => block.span(),
         }
     }
