@@ -86,8 +86,13 @@ class Request:
         return _native.Request.first_to_end([request._native for request in requests])
 
 
-def rectangles(end: End) -> Iterator[tuple[tuple[Place, Sequence[int], int, int], Sequence[int]]]:
-    """Cuts an array into rectangles of the C API, which hold its elements in C order."""
+def rectangles(
+    end: End,
+) -> Iterator[tuple[tuple[Place, Sequence[int], int, int], Sequence[int], bool]]:
+    """Cuts an array into rectangles of the C API, which hold its elements in C order.
+
+    Each comes with whether it is transposed, so that the first row of every slice travels first.
+    """
     if end.image is not None:
         raise TypeError("an image cannot be sent; copy it to an array first")
     axes = [pair for pair in zip(end.shape, end.strides, strict=True) if pair[0] != 1]
@@ -99,6 +104,14 @@ def rectangles(end: End) -> Iterator[tuple[tuple[Place, Sequence[int], int, int]
         region.append(count)
         pitches.append(pitch)
         extent += (count - 1) * pitch
+    is_transposed = False
+    if axes and len(pitches) == 1:
+        count, pitch = axes[-1]
+        is_transposed = region[0] <= pitch and (count - 1) * pitch + region[0] <= pitches[0]
+        if is_transposed:
+            axes.pop()
+            region.insert(1, count)
+            pitches.insert(0, pitch)
     if math.prod(count for count, _ in axes) > _MAX_RECTANGLES:
         raise LayoutError("these strides need too many moves; copy to a contiguous array first")
     (queue, mem, start, offset), (row, layer) = end.place, (*pitches, 0, 0)[:2]
@@ -107,7 +120,7 @@ def rectangles(end: End) -> Iterator[tuple[tuple[Place, Sequence[int], int, int]
         is_pointer = start != 0 and mem != SVM
         moved = (start + sum(steps), offset) if is_pointer else (start, offset + sum(steps))
         if end.size > 0:
-            yield ((queue, mem, *moved), (0, 0, 0), row, layer), (*region, 1, 1)[:3]
+            yield ((queue, mem, *moved), (0, 0, 0), row, layer), (*region, 1, 1)[:3], is_transposed
 
 
 def _contiguous(array: Any, is_written: bool) -> End:

@@ -60,10 +60,10 @@ class Exchange:
         self, comm: Comm, arguments: tuple[_Field, Sequence[_Block], int]
     ) -> None: ...
     def add_send(
-        self, comm: Comm, end: tuple[_Rect, Sequence[int]], rank: int, tag: int
+        self, comm: Comm, end: tuple[_Rect, Sequence[int], bool], rank: int, tag: int
     ) -> None: ...
     def add_recv(
-        self, comm: Comm, end: tuple[_Rect, Sequence[int]], rank: int, tag: int
+        self, comm: Comm, end: tuple[_Rect, Sequence[int], bool], rank: int, tag: int
     ) -> None: ...
     def add_rank_halos(
         self, comm: Comm, grid: _Grid, cell: _Cell, block: _Memory, tag: int

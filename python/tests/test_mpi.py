@@ -1,6 +1,7 @@
 """mpi4py's communicators. These also cover the C calls for MPI, which the package wraps."""
 
 import importlib.util
+import itertools
 import os
 import shutil
 import subprocess
@@ -119,6 +120,21 @@ def exchanges_take_any_view(comm, queue, peer, mpi):
     assert all((dst == view(cubes[peer])).all() for view, dst in zip(views, received, strict=True))
 
 
+def arrays_in_fortran_order_travel_in_c_order(comm, queue, peer, _):
+    cubes = [np.arange(301 * 203 * 5).reshape(5, 203, 301).T + rank for rank in range(2)]
+    boxes = np.s_[:, :, 1], np.s_[:, 7], np.s_[3:9, 1::2, 2:4], np.s_[::-1, :, 0], np.s_[:]
+    for box, on_device in itertools.product(boxes, (True, False)):
+        own, expected = cubes[comm.rank].copy("F"), cubes[comm.rank].copy("F")
+        x = pyopencl.array.to_device(queue, own) if on_device else own
+        exchange, plain = clferry.Exchange(), np.zeros(own[box].shape, int)
+        for tag, dst in enumerate([x[box], plain]):
+            exchange.add_send(comm, x[box], peer, tag)
+            exchange.add_recv(comm, dst, peer, tag)
+        exchange.run()
+        expected[box] = cubes[peer][box]
+        assert ((x.get() if on_device else x) == expected).all() and (plain == expected[box]).all()
+
+
 def collectives(comm, queue, _, __):
     x = clferry.to_device(np.array([1.5, 2.5]) * (comm.rank + 1), queue)
     y = np.zeros(4)
@@ -226,6 +242,7 @@ if __name__ == "__main__":
             bare_buffers_name_their_queue,
             dropped_requests_let_go_of_their_arrays,
             exchanges_take_any_view,
+            arrays_in_fortran_order_travel_in_c_order,
             collectives,
             halves_are_rounded_once,
             probes_give_sizes,

@@ -65,9 +65,10 @@ impl<'a> AllUses<'a> {
                 let uses = self.of(storage);
                 for item in alike {
                     let rect = storage.in_space(item.rect());
-                    match item.rows {
-                        Some(_) => uses.add_rect(rect, direction, index),
-                        None => uses.add_range(rect.bounds(), direction, index),
+                    if rect.is_contiguous() {
+                        uses.add_range(rect.bounds(), direction, index);
+                    } else {
+                        uses.add_rect(rect, direction, index);
                     }
                 }
             }

@@ -18,7 +18,7 @@ use crate::memory::storage::Storage;
 use crate::planner::batch::Piece;
 use crate::planner::footprint::Footprint;
 use crate::planner::rect::simplify;
-use crate::route::remote::cargo::Item;
+use crate::route::remote::item::{Item, Walk};
 use crate::wire::Rank;
 use crate::wire::endpoint::Endpoint;
 
@@ -122,6 +122,7 @@ pub(super) struct RankMoves {
 pub struct RankMove<'a> {
     pub storage: &'a Arc<Storage>,
     pub rect: Option<Rect>,
+    pub walk: Walk,
     pub direction: Direction,
     pub rank: Rank,
     pub tag: i32,
@@ -207,7 +208,7 @@ impl Moves {
     ) -> Result<()> {
         self.check_room_with_ranks(0, moves.len())?;
         self.rank_move_count += moves.len();
-        for &RankMove { storage, rect, direction, rank, tag } in moves {
+        for &RankMove { storage, rect, walk, direction, rank, tag } in moves {
             let buffer = self.position(storage, 0).buffer;
             let key = (Arc::as_ptr(endpoint).addr(), rank);
             let index = *self.rank_indices.entry(key).or_insert(self.ranks.len());
@@ -216,7 +217,7 @@ impl Moves {
                 self.ranks.push(RankMoves { channel, items: Default::default() });
             }
             let items = Arc::make_mut(&mut self.ranks[index].items[direction.index()]);
-            items.extend(rect.map(|rect| Item::new(buffer, tag, rect)));
+            items.extend(rect.map(|rect| Item::new(buffer, tag, rect, walk)));
         }
         Ok(())
     }

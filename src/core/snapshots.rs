@@ -9,7 +9,7 @@ use crate::base::error::Result;
 use crate::core::moves::{Move, Moves, RankMoves};
 use crate::driver::rect::Rect;
 use crate::memory::storage::Storage;
-use crate::route::remote::cargo::Item;
+use crate::route::remote::item::Item;
 
 type Source = (Arc<Storage>, Rect);
 
@@ -39,7 +39,7 @@ pub(super) fn split(moves: &Moves, overwritten: &FxHashSet<u64>) -> Result<[Move
     }
     for RankMoves { channel, items: [sent, received] } in &moves.ranks {
         let mut relocate = |item: &Item, (storage, rect): Source| {
-            Item::new(rest.position(&storage, 0).buffer, item.tag, rect)
+            Item::new(rest.position(&storage, 0).buffer, item.tag, rect, item.walk())
         };
         let sent: Vec<_> =
             sent.iter().zip(&mut sources).map(|(item, source)| relocate(item, source)).collect();

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-/// `size[2]` slices of `size[1]` rows of `size[0]` bytes. Rows lie in rising order and are disjoint.
+/// `size[2]` slices of `size[1]` rows of `size[0]` bytes. Rows are disjoint, and lie in rising order.
+/// Only a rectangle that is about to be packed may have slices that [interleave](Self::has_interleaved_slices).
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Rect {
     pub offset: usize,
@@ -36,7 +37,11 @@ impl Rect {
     }
 
     pub fn is_contiguous(&self) -> bool {
-        self.bounds().len() == self.bytes()
+        self.bounds().len() == self.bytes() && !self.has_interleaved_slices()
+    }
+
+    pub fn has_interleaved_slices(&self) -> bool {
+        self.size[1] > 1 && self.size[2] > 1 && self.slice_pitch < self.row_pitch
     }
 
     /// The first row that has a byte at or after `at`.

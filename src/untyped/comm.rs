@@ -16,6 +16,7 @@ use crate::ops::mpi::request::Message;
 use crate::ops::mpi::{Probed, Region, Status, comm};
 use crate::planner::blocks::Field;
 use crate::planner::halo::{Decomposition, GridBlock};
+use crate::route::remote::item::Walk;
 use crate::schedule::{Caller, Report};
 use crate::wire::mpi::backend::{Backend, MpiConstants};
 
@@ -128,10 +129,11 @@ impl Comm {
     }
 
     /// Adds a rectangle that is read and sent to `rank`, or that is written with what comes from there.
+    /// If it `is_transposed`, the first row of every slice travels first.
     pub unsafe fn add_to(
         &self,
         exchange: &Exchange,
-        (end, size): (&clferry_rect, [usize; 3]),
+        (end, size, is_transposed): (&clferry_rect, [usize; 3], bool),
         direction: Direction,
         rank: i32,
         tag: i32,
@@ -143,7 +145,8 @@ impl Comm {
             let (extent, grid) =
                 unsafe { places.rect(end, size) }.about(ENDS[direction.index()])?;
             let region = Region::within(&extent, extent.locate(grid, size, 1)?);
-            self.comm.add_to(&exchange.runs, &region, direction, rank, tag)
+            let walk = if is_transposed { Walk::Transposed } else { Walk::Straight };
+            self.comm.add_to(&exchange.runs, (&region, walk), direction, rank, tag)
         })
     }
 

@@ -40,14 +40,14 @@ impl Exchange {
     fn add_message(
         &self,
         comm: &Bound<'_, Comm>,
-        (end, region): (Rect, [usize; 3]),
+        (end, region, is_transposed): (Rect, [usize; 3], bool),
         direction: Direction,
         rank: i32,
         tag: i32,
     ) -> PyResult<()> {
         let open = comm.get().open(comm.py())?;
         call(comm.py(), || unsafe {
-            open.add_to(&self.exchange, (&end.raw(), region), direction, rank, tag)
+            open.add_to(&self.exchange, (&end.raw(), region, is_transposed), direction, rank, tag)
         })
     }
 }
@@ -174,7 +174,7 @@ impl Exchange {
     fn add_send(
         &self,
         comm: &Bound<'_, Comm>,
-        end: (Rect, [usize; 3]),
+        end: (Rect, [usize; 3], bool),
         rank: i32,
         tag: i32,
     ) -> PyResult<()> {
@@ -185,7 +185,7 @@ impl Exchange {
     fn add_recv(
         &self,
         comm: &Bound<'_, Comm>,
-        end: (Rect, [usize; 3]),
+        end: (Rect, [usize; 3], bool),
         rank: i32,
         tag: i32,
     ) -> PyResult<()> {

@@ -20,7 +20,7 @@ unsafe fn add_piece(
             return Ok(());
         }
         let end = reference(end, ["src", "dst"][direction.index()])?;
-        comm.add_to(exchange, (end, triple(size, "region")?), direction, rank, tag)
+        comm.add_to(exchange, (end, triple(size, "region")?, false), direction, rank, tag)
     })
 }
 

@@ -13,6 +13,7 @@ use crate::core::exchange::Exchange;
 use crate::core::moves::{MAX_MOVES, RankMove};
 use crate::planner::blocks::strided::Rects;
 use crate::planner::blocks::{AXES, BlockMove, BlockPlan, BlockShape, Cells, Field};
+use crate::route::remote::item::Walk;
 use crate::wire::Rank;
 
 /// Every rank holds the shapes of all blocks while it plans.
@@ -81,6 +82,7 @@ impl RankBlocks<'_> {
                     let as_move = |[rect]: [_; 1]| RankMove {
                         storage,
                         rect: Some(rect),
+                        walk: Walk::Straight,
                         direction,
                         rank,
                         tag,

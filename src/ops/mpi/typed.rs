@@ -15,6 +15,7 @@ use crate::ops::collective::Number;
 use crate::planner::arithmetic::{Arithmetic, Reduction};
 use crate::planner::blocks::Field;
 use crate::planner::halo::Decomposition;
+use crate::route::remote::item::Walk;
 
 /// All that an exchange sends to one neighbour travels together, however many pieces it has. Only the
 /// communicator's thread may then use the exchange.
@@ -34,7 +35,7 @@ impl Exchange {
         rank: i32,
         tag: i32,
     ) -> Result<()> {
-        comm.comm.add_to(&self.0, &src.into(), Direction::Read, rank, tag)
+        comm.comm.add_to(&self.0, (&src.into(), Walk::Straight), Direction::Read, rank, tag)
     }
 
     /// Adds a piece that is received from `rank`, as for [`add_send`](Self::add_send).
@@ -45,7 +46,7 @@ impl Exchange {
         rank: i32,
         tag: i32,
     ) -> Result<()> {
-        comm.comm.add_to(&self.0, &dst.into(), Direction::Write, rank, tag)
+        comm.comm.add_to(&self.0, (&dst.into(), Walk::Straight), Direction::Write, rank, tag)
     }
 
     /// Adds all that fills the halo of one field, of which `block` is [this rank's](Communicator::block).

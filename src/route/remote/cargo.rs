@@ -9,6 +9,7 @@ use itertools::Itertools;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
+use super::item::{Item, Walk};
 use crate::base::direction::Direction;
 use crate::base::error::Result;
 use crate::base::sync::lock;
@@ -22,7 +23,6 @@ use crate::planner::batch::{self, LONG_PIECE, Layout, MAX_ENTRIES, Run};
 use crate::planner::choice::RouteChoice;
 use crate::planner::chunks::Chunking;
 use crate::planner::compression::Compression;
-use crate::planner::rect::{simplify, unpacked};
 use crate::planner::route::Route;
 use crate::route::Chunk;
 use crate::route::chunk_end::ChunkEnd;
@@ -37,30 +37,6 @@ use crate::wire::slots::SlotSet;
 
 /// How many parts of one chunk are copied at once.
 const PARTS_IN_FLIGHT: usize = 8;
-
-/// Some bytes of one buffer. It is compact, since an exchange may have millions.
-#[derive(Clone)]
-pub struct Item {
-    /// The index in a list of buffers.
-    pub buffer: u32,
-    pub tag: i32,
-    pub offset: usize,
-    pub len: usize,
-    /// Set if the bytes have gaps.
-    pub rows: Option<Box<Rect>>,
-}
-
-impl Item {
-    pub fn new(buffer: u32, tag: i32, rect: Rect) -> Self {
-        let [rect, _] = simplify([rect; 2]);
-        let rows = (!rect.is_contiguous()).then(|| Box::new(rect));
-        Self { buffer, tag, offset: rect.offset, len: rect.bytes(), rows }
-    }
-
-    pub fn rect(&self) -> Rect {
-        self.rows.as_deref().copied().unwrap_or_else(|| Rect::packed([self.len, 1, 1], self.offset))
-    }
-}
 
 pub struct Cargo {
     /// Cargo that is sent is read, and cargo that is received is written.
@@ -129,7 +105,7 @@ impl Cargo {
 
     /// One rectangle, or nothing.
     pub fn of_rect(direction: Direction, storage: &Arc<Storage>, rect: Option<Rect>) -> Self {
-        let items = rect.map(|rect| Item::new(0, 0, rect)).into_iter().collect();
+        let items = rect.map(|rect| Item::new(0, 0, rect, Walk::Straight)).into_iter().collect();
         Self::new(direction, Arc::new([storage.clone()]), Arc::new(items))
             .expect("one length cannot overflow")
     }
@@ -147,7 +123,7 @@ impl Cargo {
             // The sender chooses the element size, so a receiver is ready for all.
             let element = || storage.element().filter(|_| self.direction == Direction::Read);
             if compression.applies_to(item.len)
-                && item.rows.is_none()
+                && item.is_contiguous()
                 && context.is_none_or(|context| context == storage.context_id())
                 && codec::can_use(storage, self.direction, element())
             {
@@ -189,7 +165,7 @@ impl Cargo {
     pub fn contiguous(&self, range: Range<usize>) -> Option<Region> {
         let index = self.starts.partition_point(|&start| start <= range.start).checked_sub(1)?;
         let (item, skipped) = (&self.items[index], range.start - self.starts[index]);
-        (item.rows.is_none() && skipped + range.len() <= item.len).then(|| Region {
+        (item.is_contiguous() && skipped + range.len() <= item.len).then(|| Region {
             storage: self.buffers[item.buffer as usize].clone(),
             offset: item.offset + skipped,
             len: range.len(),
@@ -288,7 +264,7 @@ impl Cargo {
             }
             let wanted = chunk.start.saturating_sub(start)..item.len.min(chunk.end - start);
             let mut packed = start + wanted.start - chunk.start;
-            let is_short = item.rows.is_none() && wanted.len() < LONG_PIECE;
+            let is_short = item.is_contiguous() && wanted.len() < LONG_PIECE;
             let continues = |last: &Run| {
                 last.buffer == item.buffer || location(last.buffer) == location(item.buffer)
             };
@@ -300,7 +276,7 @@ impl Cargo {
                 short.push(Run { buffer: item.buffer, offset, packed, len: wanted.len() });
                 continue;
             }
-            for rect in unpacked(item.rect(), wanted) {
+            for rect in item.unpacked(wanted) {
                 parts.push(Part {
                     shape: Shape::Rows(item.buffer, rect),
                     packed: packed..packed + rect.bytes(),

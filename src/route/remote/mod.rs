@@ -3,6 +3,7 @@
 pub mod cargo;
 pub mod codec;
 pub mod handshake;
+pub mod item;
 pub mod receive;
 pub mod send;
 
