@@ -27,7 +27,7 @@ program calls
   call expect(clferry_exchange_run(halos), CL_SUCCESS)
   call expect(clferry_exchange_report(halos), CL_SUCCESS)
   call expect(clferry_exchange_report(halos, route, bytes), CL_SUCCESS)
-  if (route /= 'direct' .or. bytes /= 8 .or. any(cells /= [12, 10, 11, 12, 10])) error stop 'the halos are wrong'
+  if (route /= 'staged' .or. bytes /= 8 .or. any(cells /= [12, 10, 11, 12, 10])) error stop 'the halos are wrong'
 
   call expect(clferry_isend(comm, clferry_host_place(c_loc(cells)), 3 * cell, 0, 7, requests(1)), CL_SUCCESS)
   call expect(clferry_probe(comm, MPI_ANY_SOURCE, MPI_ANY_TAG, status, bytes), CL_SUCCESS)
