@@ -91,7 +91,7 @@ impl DevicePath {
         let suits = cargo.len >= MIN_LEN
             && storage.has_context_to_itself()
             && storage.suits_cuda()
-            && !storage.cuda().is_some_and(|memory| memory.context.is_apps_own());
+            && !storage.cuda().is_some_and(|memory| memory.context.is_app_owned());
         storage.device().filter(|device| is_allowed && suits && device.cuda_ordinal.is_some())
     }
 

@@ -96,8 +96,8 @@ impl Step {
         }
     }
 
-    /// Such chunks hold no memory, so a join can leave many of them behind the app's work.
-    fn is_one_cuda_command_a_chunk(&self) -> bool {
+    /// The chunks of such a move hold no memory, so a join can leave many of them behind the app's work.
+    fn is_local_cuda_move(&self) -> bool {
         matches!(self, Self::Move(mv, choice) if choice.route == Route::Local && mv.storages[0].cuda().is_some())
     }
 
@@ -164,8 +164,7 @@ impl Pipeline {
         }
         // Separate moves all start their first read at once, and a write may be under way too.
         all.depth = all.depth.max(ReadLimit::max_for(all.steps.len()) + 1);
-        let in_stream =
-            all.steps().filter(|step| step.is_one_cuda_command_a_chunk()).map(Step::chunks);
+        let in_stream = all.steps().filter(|step| step.is_local_cuda_move()).map(Step::chunks);
         all.depth += in_stream.sum::<usize>().min(MAX_AHEAD_IN_A_STREAM);
         all
     }

@@ -90,11 +90,6 @@ impl Context {
         Ok(context)
     }
 
-    /// Whether the app has made it beside the primary one, and so may destroy it at any time.
-    pub fn is_apps_own(&self) -> bool {
-        matches!(self.owner, Owner::App)
-    }
-
     /// A context that no app shares, and so one that a probe may ruin.
     pub fn private(gpu: &'static DeviceInfo) -> Result<Arc<Self>> {
         let mut raw = null_mut();
@@ -126,6 +121,7 @@ impl Context {
         })
     }
 
+    /// Whether the app has made it beside the primary one, and so may destroy it at any time.
     pub fn is_app_owned(&self) -> bool {
         matches!(self.owner, Owner::App)
     }
