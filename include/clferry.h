@@ -364,7 +364,7 @@ cl_int clferry_exchange_start(clferry_exchange *exchange);
 /* Ends a run in the app's queues, in place of the wait. When it returns, all later commands in the queues
  * and streams that the exchange names see the result and may overwrite the sources, and host ends are the
  * app's again. The last writes may still be queued, and the exchange can be started again at once.
- * A failure of those writes comes from its next start, join or wait.
+ * A failure of those writes comes from a later call on it: at the latest the next wait, or the next run's join.
  *
  * If CLFERRY_ROUTE_STAGED is forced, two queues of one context count as two contexts, here and in the start. */
 cl_int clferry_exchange_join(clferry_exchange *exchange);

@@ -207,7 +207,8 @@ impl Exchange {
     /// ```
     ///
     /// # Errors
-    /// Those of `wait`. A failure of queued writes comes from the next `start`, `join` or `wait`.
+    /// Those of `wait`. A failure of queued writes comes from a later call: at the latest the next `wait`, or the
+    /// next run's `join`.
     pub fn join(&self) -> Result<()> {
         self.0.join()
     }

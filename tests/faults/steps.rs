@@ -167,19 +167,28 @@ layered_test!(
         let (ferry, [a, b]) = (Ferry::new(&[]), app_contexts(0));
         let (x, y) = (a.buffer(0, &[1; 8]), b.buffer(0, &[0; 8]));
         let exchange = CExchange::of(&ferry, &[Piece(on(&a, &x, 0), on(&b, &y, 0), 8)]);
-        for next in [CExchange::start, CExchange::join, CExchange::wait, CExchange::run] {
+        let calls = [CExchange::start, CExchange::join, CExchange::wait, CExchange::run];
+        for (index, next) in calls.into_iter().enumerate() {
             for restarts in [false, true] {
-                let gate = b.user_event();
-                b.fill(&y, 8, 0, Some(&gate));
-                tell("clear; late clEnqueueWriteBuffer nth=1");
-                assert_eq!([exchange.start(), exchange.join()], [0; 2]);
-                // A run that follows before the failure is known hands it on to its own end.
-                let next = if restarts && exchange.start() == 0 { CExchange::join } else { next };
-                gate.set(CL_COMPLETE);
-                b.read(&y, 8);
-                assert_eq!((ferry.finish(), next(&exchange)), (0, CL_OUT_OF_RESOURCES));
-                assert_eq!([exchange.start(), exchange.join(), exchange.wait()], [0; 3]);
-                assert_eq!(b.read(&y, 8), [1; 8]);
+                eventually("the next call reports the failure", || {
+                    let gate = b.user_event();
+                    b.fill(&y, 8, 0, Some(&gate));
+                    tell("clear; late clEnqueueWriteBuffer nth=1");
+                    assert_eq!([exchange.start(), exchange.join()], [0; 2]);
+                    // A run that follows before the failure is known hands it on to its own end.
+                    let has_restarted = restarts && exchange.start() == 0;
+                    gate.set(CL_COMPLETE);
+                    b.read(&y, 8);
+                    assert_eq!(ferry.finish(), 0);
+                    let code = if has_restarted { exchange.join() } else { next(&exchange) };
+                    // A start or a second join does not wait while the engine's thread asks the driver.
+                    let is_handed_on = code == 0 && index < 2 && !has_restarted;
+                    let code = if is_handed_on { exchange.wait() } else { code };
+                    assert_eq!(code, CL_OUT_OF_RESOURCES);
+                    assert_eq!([exchange.start(), exchange.join(), exchange.wait()], [0; 3]);
+                    assert_eq!(b.read(&y, 8), [1; 8]);
+                    !is_handed_on
+                });
             }
         }
     }
