@@ -5,6 +5,7 @@ use std::time::Duration;
 use std::{ptr, thread};
 
 use crate::base::error::{Error, Result};
+use crate::base::exit::CompilerGuard;
 use crate::base::sync::lock;
 use crate::base::worker::Worker;
 use crate::driver::info::DeviceInfo;
@@ -113,6 +114,7 @@ impl PendingProbe {
         }
         if link.verdict().is_none() {
             let run = move || {
+                let _probing = CompilerGuard::for_probe();
                 link.conclude(probe(link.route, link.sides, timeout));
                 Ok(())
             };

@@ -4,6 +4,7 @@
 //! reached memory when CUDA reads it, or that a kernel reads what it had cached before CUDA's writes.
 
 use crate::base::error::Result;
+use crate::base::exit::CompilerGuard;
 use crate::base::units::{KIB, MIB};
 use crate::core::Core;
 use crate::core::alloc::MemoryKind;
@@ -70,6 +71,9 @@ impl<'a> End<'a> {
 /// Both are whole buffers of one context.
 fn copy_by_kernel(src: &Region, dst: &Region, len: usize) -> Result<()> {
     let [src, dst] = [src, dst].map(|end| end.storage.opencl().expect("it is an OpenCL buffer"));
+    // A driver may compile again at the first launch.
+    let _building = CompilerGuard::for_build();
+    stop_if_exiting()?;
     let kernel = src.context.kernel(include_str!("../../kernels/probe.cl"), "", c"copy_words")?;
     let (queue, words) = (src.context.queue(QueueRole::Compute)?, len / size_of::<u32>());
     let mut commands = Commands::new(&queue);

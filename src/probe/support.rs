@@ -18,7 +18,7 @@ pub(super) fn refusal(route: Route, reason: &'static str) -> Error {
 
 /// A probe runs in the background, so it must not hold up the end of the process.
 pub(super) fn stop_if_exiting() -> Result<()> {
-    if Stage::Begun.is_reached() { Err(Error::Cancelled) } else { Ok(()) }
+    if Stage::Announced.is_reached() { Err(Error::Cancelled) } else { Ok(()) }
 }
 
 /// A core that takes `route` without a probe, in contexts that no app shares.

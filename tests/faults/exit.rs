@@ -28,6 +28,19 @@ fn exiting_with_work_in_flight_is_clean() {
     }
 }
 
+crate::layered_test!(
+    "delay clBuildProgram us=500000",
+    fn the_process_can_end_while_another_thread_builds_a_kernel() {
+        let (_engine, a, _) = setup();
+        std::thread::spawn(move || {
+            // The kernel is kept, since this thread must not use the driver after the build.
+            std::mem::forget(a.build_kernel("kernel void idle() {}", "idle"));
+            std::mem::forget(a);
+        });
+        eventually("the thread is in the compiler", || count("fired") > 0);
+    }
+);
+
 /// Defines a test whose body ends in `at_exit`.
 macro_rules! exit_test {
     ($orders:expr, fn $name:ident() $body:block) => {

@@ -319,3 +319,16 @@ cuda_test!(
         assert_eq!(early_local.run().unwrap().route, Route::Local);
     }
 );
+
+cuda_test!(
+    2,
+    "",
+    "delay clBuildProgram us=500000",
+    fn the_process_can_end_while_a_probe_builds_its_kernel() {
+        let ((engine, a, b), data) = (setup(), noise(1, 4 * MIB));
+        let (x, y) = (a.upload(&data).unwrap(), b.alloc(data.len()).unwrap());
+        assert_eq!(engine.copy(&x, &y).unwrap().wait().unwrap().route, Route::Staged);
+        assert_holds(&y, &data);
+        eventually("the probe is in the compiler", || count("clBuildProgram") > 0);
+    }
+);

@@ -8,6 +8,7 @@ use cudarc::driver::sys::CUmodule;
 use super::context::Handle;
 use super::{Context, warn};
 use crate::base::error::Result;
+use crate::base::exit::CompilerGuard;
 use crate::base::sync::lock;
 
 /// A kernel of a context, which keeps it loaded.
@@ -52,6 +53,7 @@ impl Context {
         if let Some(known) = found.iter().find(|known| (known.0, known.1) == (key, name)) {
             return Ok(known.2);
         }
+        let _building = CompilerGuard::for_build();
         let kernel = match modules.iter().find(|known| known.0 == key) {
             Some((_, module)) => module.kernel(name),
             None => modules.push_mut((key, Module::load(self.handle, ptx)?)).1.kernel(name),

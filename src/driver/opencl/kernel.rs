@@ -11,6 +11,7 @@ use cl3::program::CL_PROGRAM_BUILD_LOG;
 use super::call::{Handle, Kind, text};
 use super::{Commands, Context, Mem, Queue, Raw};
 use crate::base::error::{Error, Result};
+use crate::base::exit::CompilerGuard;
 use crate::base::sync::lock;
 use crate::driver::argument::Argument;
 
@@ -50,6 +51,7 @@ impl Context {
         {
             return Ok(kernel.clone());
         }
+        let _building = CompilerGuard::for_build();
         let kernel = Arc::new(Kernel::create(self.program(programs, source, defines)?, name)?);
         made.push((name, defines.into(), kernel.clone()));
         Ok(kernel)
@@ -63,6 +65,7 @@ impl Context {
         args: impl IntoIterator<Item = Arg<'m>>,
         items: usize,
     ) -> Result<BoundKernel> {
+        let _building = CompilerGuard::for_build();
         let kernel = create(self.program(&mut lock(&self.kernels).programs, source, "")?, name)?;
         set_arguments(&kernel, args).map(|()| BoundKernel { kernel, items })
     }
@@ -83,6 +86,7 @@ impl Context {
 
     /// Builds a caller's kernel. If the compiler rejects it, the error holds the build log.
     pub fn build_kernel(&self, source: &str, name: &CStr) -> Result<Kernel> {
+        let _building = CompilerGuard::for_build();
         let mut log = String::new();
         let program = self.build(source, "", |text| log = text).map_err(|error| match error {
             Error::Driver { code: CL_BUILD_PROGRAM_FAILURE, .. } => {

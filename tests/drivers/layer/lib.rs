@@ -12,6 +12,7 @@ macro_rules! next {
 }
 
 mod commands;
+mod compiler;
 mod host_memory;
 mod objects;
 mod peers;

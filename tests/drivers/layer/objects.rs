@@ -67,6 +67,7 @@ extern "C" fn build_program(
     notify: Option<unsafe extern "C" fn(Raw, Raw)>,
     data: Raw,
 ) -> i32 {
+    let _build = crate::compiler::Build::begin();
     if fails("clBuildProgram") {
         return CL_OUT_OF_RESOURCES;
     }
