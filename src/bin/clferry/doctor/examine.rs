@@ -8,7 +8,7 @@ use super::system::{Slot, System};
 use crate::bench::app::ceiling::Ceiling;
 use crate::bench::app::device::AppDevice;
 use crate::bench::app::pair::Pair;
-use crate::bench::model::measure::median_seconds;
+use crate::bench::model::measure::{best_seconds, median_seconds};
 use crate::pattern::Pattern;
 use crate::raw::Mem;
 use crate::size::MIB;
@@ -63,9 +63,9 @@ fn speeds(side: &AppDevice, host: &mut [u8]) -> Result<Speeds> {
         (side.queue.alloc(host.len())?, host.len() as f64 / 1e9, std::cell::RefCell::new(host));
     Ok(Speeds {
         up_gb_per_s: gigabytes
-            / median_seconds(|| side.queue.write(&mem, 0, &host.borrow()).and(side.wait()))?,
+            / best_seconds(|| side.queue.write(&mem, 0, &host.borrow()).and(side.wait()))?,
         down_gb_per_s: gigabytes
-            / median_seconds(|| side.queue.read(&mem, 0, &mut host.borrow_mut()))?,
+            / best_seconds(|| side.queue.read(&mem, 0, &mut host.borrow_mut()))?,
     })
 }
 

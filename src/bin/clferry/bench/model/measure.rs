@@ -61,6 +61,11 @@ pub fn median_seconds<T>(work: impl Fn() -> Result<T>) -> Result<f64> {
     Ok(times[2])
 }
 
+/// Of nine runs, for what a device can do. Other work on the host only ever makes a run slower.
+pub fn best_seconds<T>(work: impl Fn() -> Result<T>) -> Result<f64> {
+    (0..9).try_fold(f64::INFINITY, |best, _| Ok(seconds(&work)?.min(best)))
+}
+
 /// Each turn starts from a source that the destination has never held, and ends with a comparison
 /// of every byte.
 pub fn measure(methods: &[Method<'_>]) -> Result<Vec<Timing>> {
