@@ -123,45 +123,52 @@ pub fn watch_for_exit() {
     HOOK.call_once(|| _ = unsafe { libc::atexit(on_exit) });
 }
 
-/// While this lives, an exit waits before it runs any handler.
-pub struct CompilerGuard(&'static AtomicUsize);
+/// Adds one to a count that an exit waits for, until it drops.
+struct Counted(&'static AtomicUsize);
 
-impl CompilerGuard {
-    pub fn for_build() -> Self {
-        Self::count_in(&BUILDS)
-    }
-
-    /// A probe releases its programs as it ends. It may hang, so an exit waits for it only briefly.
-    pub fn for_probe() -> Self {
-        Self::count_in(&PROBES)
-    }
-
-    fn count_in(count: &'static AtomicUsize) -> Self {
+impl Counted {
+    fn new(count: &'static AtomicUsize) -> Self {
         count.fetch_add(1, SeqCst);
         Self(count)
     }
+
+    /// It counts before it looks, so either the exit sees it or it sees the exit.
+    fn unless_reached(count: &'static AtomicUsize, stage: Stage) -> Option<Self> {
+        Some(Self::new(count)).filter(|_| !stage.is_reached())
+    }
 }
 
-impl Drop for CompilerGuard {
+impl Drop for Counted {
     fn drop(&mut self) {
         self.0.fetch_sub(1, SeqCst);
     }
 }
 
+/// While this lives, an exit on the main thread waits before it runs any handler.
+pub struct CompilerGuard {
+    _counted: Counted,
+}
+
+impl CompilerGuard {
+    pub fn for_build() -> Self {
+        Self { _counted: Counted::new(&BUILDS) }
+    }
+
+    /// A probe releases its programs as it ends. It may hang, so an exit waits for it only briefly.
+    pub fn for_probe() -> Self {
+        Self { _counted: Counted::new(&PROBES) }
+    }
+}
+
 /// Permits its holder to block an app's queues with barriers. The exit handler waits until it drops.
-pub struct BarrierPermit(());
+pub struct BarrierPermit {
+    _counted: Counted,
+}
 
 impl BarrierPermit {
     /// `None` once the process is exiting, since no thread of ours would unblock the queues again.
     pub fn try_new() -> Option<Self> {
-        BARRIER_PERMITS.fetch_add(1, SeqCst);
-        Some(Self(())).filter(|_| !Stage::Begun.is_reached())
-    }
-}
-
-impl Drop for BarrierPermit {
-    fn drop(&mut self) {
-        BARRIER_PERMITS.fetch_sub(1, SeqCst);
+        Some(Self { _counted: Counted::unless_reached(&BARRIER_PERMITS, Stage::Begun)? })
     }
 }
 
@@ -172,13 +179,14 @@ pub fn before_exit<T>(work: impl FnOnce() -> T) -> T {
 }
 
 /// While this lives, a thread of ours may call a driver, and the exit handler waits for it.
-pub struct DriverGuard(());
+pub struct DriverGuard {
+    _counted: Counted,
+}
 
 impl DriverGuard {
     /// `None` once our threads are halted.
     pub fn try_new() -> Option<Self> {
-        IN_DRIVERS.fetch_add(1, SeqCst);
-        Some(Self(())).filter(|_| !Stage::Halted.is_reached())
+        Some(Self { _counted: Counted::unless_reached(&IN_DRIVERS, Stage::Halted)? })
     }
 
     /// Once our threads are halted it never returns, and calls `when_halted` each time it is woken.
@@ -190,11 +198,5 @@ impl DriverGuard {
             when_halted();
             thread::park();
         }
-    }
-}
-
-impl Drop for DriverGuard {
-    fn drop(&mut self) {
-        IN_DRIVERS.fetch_sub(1, SeqCst);
     }
 }
