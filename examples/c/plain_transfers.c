@@ -3,23 +3,26 @@
  *
  *     cc -O2 plain_transfers.c -lOpenCL && ./a.out && clferry run -- ./a.out
  *
- * Its argument is the most MiB that it moves at once, 384 by default.
+ * Each work is timed on the same pageable memory again and again, on memory that is mapped anew for each call, and on
+ * memory that the program has pinned. Its argument is the most MiB that it moves at once, 384 by default.
  */
-#define _POSIX_C_SOURCE 199309L
+#define _DEFAULT_SOURCE
 #define CL_TARGET_OPENCL_VERSION 120
 #include <CL/cl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <time.h>
 
 #define MIB ((size_t)1 << 20)
-#define ROUNDS 15
+#define MOST_ROUNDS 301
 
 static cl_command_queue queues[2];
 static cl_mem buffers[2], image;
-static size_t size, region[3] = {6000, 1, 1};
-static unsigned char *sent, *received;
+static size_t most, size, region[3] = {6000, 1, 1};
+/* The memory of the calls that are being timed, and the pairs that it is taken from. */
+static unsigned char *sent, *received, *pageable[2], *pinned[2];
 
 static void check(cl_int code) {
     if (code == CL_SUCCESS) return;
@@ -49,40 +52,70 @@ static void both_ways_at_once(void) {
     check(clFinish(queues[1]));
 }
 
-/* The driver refuses these at once, so they show what the layer itself costs. */
-static void a_thousand_calls(void) {
-    for (int i = 0; i < 1000; i++) clEnqueueReadBuffer(queues[0], buffers[0], CL_TRUE, 0, 1, NULL, 0, NULL, NULL);
+static double microseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1e6 + now.tv_nsec / 1e3;
+}
+
+static double time_of(void (*work)(void)) {
+    const double began = microseconds();
+    work();
+    check(clFinish(queues[0]));
+    return microseconds() - began;
 }
 
 static int compare(const void *a, const void *b) {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
-static void print_median(const char *name, void (*work)(void)) {
-    double microseconds[ROUNDS];
-    for (int round = 0; round < ROUNDS; round++) {
-        struct timespec began, ended;
-        clock_gettime(CLOCK_MONOTONIC, &began);
-        work();
-        check(clFinish(queues[0]));
-        clock_gettime(CLOCK_MONOTONIC, &ended);
-        microseconds[round] = (ended.tv_sec - began.tv_sec) * 1e6 + (ended.tv_nsec - began.tv_nsec) / 1e3;
+static int rounds(void) {
+    const size_t fitting = 2 * most / size;
+    return fitting < 15 ? 15 : fitting > MOST_ROUNDS ? MOST_ROUNDS : (int)fitting;
+}
+
+static double median_on(unsigned char *const pair[2], void (*work)(void)) {
+    double times[MOST_ROUNDS];
+    sent = pair[0], received = pair[1];
+    for (int round = 0; round < rounds(); round++) times[round] = time_of(work);
+    qsort(times, rounds(), sizeof *times, compare);
+    return times[rounds() / 2];
+}
+
+/* A mean shows what a median would hide: a cost that only some calls pay. */
+static double mean_on_new_memory(void (*work)(void)) {
+    double sum = 0;
+    for (int round = 0; round < rounds(); round++) {
+        sent = mmap(NULL, 2 * size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+        check(sent == MAP_FAILED ? CL_OUT_OF_HOST_MEMORY : CL_SUCCESS);
+        received = memcpy(sent, pageable[0], size), received += size;
+        sum += time_of(work);
+        munmap(sent, 2 * size);
     }
-    qsort(microseconds, ROUNDS, sizeof *microseconds, compare);
-    printf("%-14s %9zu KiB %10.1f us\n", name, size >> 10, microseconds[ROUNDS / 2]);
+    return sum / rounds();
+}
+
+static void print_row(const char *name, void (*work)(void)) {
+    const double same = median_on(pageable, work), anew = mean_on_new_memory(work);
+    printf("%-14s %9zu %10.1f %10.1f %10.1f\n", name, size >> 10, same, anew, median_on(pinned, work));
 }
 
 static void time_both(const char *up, void (*upload)(void), const char *down, void (*download)(void)) {
-    for (size_t i = 0; i < size; i++) sent[i] = (unsigned char)((i + size) * 2654435761u >> 24);
-    print_median(up, upload);
-    print_median(down, download);
-    if (memcmp(sent, received, size) == 0) return;
+    for (size_t i = 0; i < size; i++) pageable[0][i] = pinned[0][i] = (unsigned char)((i + size) * 2654435761u >> 24);
+    print_row(up, upload);
+    print_row(down, download);
+    if (memcmp(pageable[0], pageable[1], size) == 0 && memcmp(pinned[0], pinned[1], size) == 0) return;
     fprintf(stderr, "the bytes that came back are wrong\n");
     exit(EXIT_FAILURE);
 }
 
+/* The driver refuses these at once, so they show what the layer itself costs. */
+static void a_thousand_calls(void) {
+    for (int i = 0; i < 1000; i++) clEnqueueReadBuffer(queues[0], buffers[0], CL_TRUE, 0, 1, NULL, 0, NULL, NULL);
+}
+
 int main(int argc, char **argv) {
-    const size_t most = (argc > 1 && atoi(argv[1]) > 4 ? (size_t)atoi(argv[1]) : 384) * MIB;
+    most = (argc > 1 && atoi(argv[1]) > 4 ? (size_t)atoi(argv[1]) : 384) * MIB;
     cl_platform_id platforms[16];
     cl_device_id device;
     cl_uint count;
@@ -99,30 +132,25 @@ int main(int argc, char **argv) {
         check(code);
         buffers[i] = clCreateBuffer(context, CL_MEM_READ_WRITE, most, NULL, &code);
         check(code);
+        cl_mem on_host = clCreateBuffer(context, CL_MEM_ALLOC_HOST_PTR, most, NULL, &code);
+        check(code);
+        pinned[i] = clEnqueueMapBuffer(queues[i], on_host, CL_TRUE, CL_MAP_READ | CL_MAP_WRITE, 0, most, 0, NULL, NULL, &code);
+        check(code);
+        pageable[i] = calloc(most, 1);
+        if (!pageable[i]) return EXIT_FAILURE;
     }
-    sent = calloc(most, 1), received = calloc(most, 1);
-    if (!sent || !received) return EXIT_FAILURE;
 
     region[1] = most / MIB * 1000000 / (region[0] * 16);
     const cl_image_desc shape = {.image_type = CL_MEM_OBJECT_IMAGE2D, .image_width = region[0], .image_height = region[1]};
     image = clCreateImage(context, CL_MEM_READ_WRITE, &(cl_image_format){CL_RGBA, CL_FLOAT}, &shape, NULL, &code);
     check(code);
+
+    /* The short calls come first, since a pin of the longer ranges would serve them too. */
+    printf("%-14s %9s %10s %10s %10s\n", "work", "KiB", "same us", "new us", "pinned us");
+    for (size = 4 << 10; size <= most; size *= 4) time_both("up", write_buffer, "down", read_buffer);
+    for (size = 5 * MIB / 2; size <= most; size *= 8) print_row("not blocking", both_ways_at_once);
     size = region[0] * region[1] * 16;
     time_both("image up", write_image, "image down", read_image);
-    for (size = 4 << 10; size <= most; size *= size >= MIB && size < 16 * MIB ? 2 : 4) {
-        time_both("up", write_buffer, "down", read_buffer);
-    }
-    for (size = 5 * MIB / 2; size <= most; size *= 8) print_median("not blocking", both_ways_at_once);
-    size = 0;
-    print_median("1000 calls", a_thousand_calls);
-
-    free(sent), free(received);
-    size = most / 2;
-    cl_mem pinned = clCreateBuffer(context, CL_MEM_ALLOC_HOST_PTR, 2 * size, NULL, &code);
-    check(code);
-    sent = clEnqueueMapBuffer(queues[0], pinned, CL_TRUE, CL_MAP_READ | CL_MAP_WRITE, 0, 2 * size, 0, NULL, NULL, &code);
-    check(code);
-    received = sent + size;
-    time_both("pinned up", write_buffer, "pinned down", read_buffer);
+    printf("a call that is passed on: %.0f ns\n", median_on(pageable, a_thousand_calls));
     return EXIT_SUCCESS;
 }

@@ -4,6 +4,7 @@ pub mod backoff;
 pub mod direction;
 pub mod error;
 pub mod exit;
+pub mod mappings;
 pub mod process;
 pub mod sync;
 pub mod timeout;

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use itertools::Itertools;
 
+use crate::base::mappings;
 use crate::base::sync::lock;
 use crate::base::units::{MIB, PAGE};
 use crate::core::Core;
@@ -41,15 +42,14 @@ fn pageable_end(moves: &Moves, piece: &Piece) -> Option<(usize, PinTarget)> {
 
 /// The process's private, writable memory. Any other may be a driver's own, or a file that can shrink.
 fn ordinary_memory() -> Vec<Range<usize>> {
-    let parse = |line: &str| {
-        let (start, end) = line.split_once(" rw-p ")?.0.split_once('-')?;
-        Some(usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?)
-    };
-    let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
     let join = |a: Range<usize>, b: Range<usize>| {
         if a.end == b.start { Ok(a.start..b.end) } else { Err((a, b)) }
     };
-    String::from_utf8_lossy(&maps).lines().filter_map(parse).coalesce(join).collect()
+    mappings::private_and_writable()
+        .into_iter()
+        .map(|mapping| mapping.bytes)
+        .coalesce(join)
+        .collect()
 }
 
 impl Core {

@@ -15,9 +15,26 @@ pub enum PinSharing {
     Nowhere,
 }
 
+/// What makes a driver see an app's memory as pinned, once a `CL_MEM_USE_HOST_PTR` buffer lies over it.
+/// Neither known method has the host touch the memory, which the app may have unmapped by then.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum PinMethod {
+    /// The buffer alone does, until it is released. The release waits for its own context's commands, and
+    /// ruins any other context whose commands still use the memory.
+    Wrap,
+    /// A map of the buffer does, until the unmap.
+    Map,
+    /// The driver may copy the memory, when the buffer is made or when it is unmapped.
+    Unknown,
+}
+
+/// One row of the table.
 #[derive(Debug)]
 pub struct Quirks {
+    /// Which contexts see a pin.
     pub pin_sharing: PinSharing,
+    /// How an app's own memory is pinned.
+    pub pin_method: PinMethod,
     /// Flags to add to a buffer that pins host memory.
     pub pin_flags: u64,
     /// Existing memory can be pinned only if its start and length are multiples of this.
@@ -71,6 +88,7 @@ impl Quirks {
     /// What the specification alone lets us assume.
     pub const CAUTIOUS: Self = Self {
         pin_sharing: PinSharing::Context,
+        pin_method: PinMethod::Unknown,
         pin_flags: 0,
         pin_alignment: 1,
         concurrent_ranges: false,
@@ -131,6 +149,8 @@ static TABLE: &[Row] = &[
         Only::All,
         Quirks {
             pin_sharing: PinSharing::Platform,
+            // A map would wait for running kernels, and take as much of the device's memory.
+            pin_method: PinMethod::Wrap,
             // Driver 580 leaks 32 bytes at each acquire and each release, in whatever form.
             imports_stay_acquired: true,
             // A marker makes the GPU change to its context, for 140 µs if another context ran last.
@@ -157,6 +177,7 @@ static TABLE: &[Row] = &[
         "Portable Computing Language",
         Only::Kind(DeviceKind::Cpu),
         Quirks {
+            pin_method: PinMethod::Map,
             sub_buffer_rectangles_work: false,
             // Version 5 aborts if a kernel gets a wider grid than ever while it is running elsewhere.
             fixed_grid: Some(4096),
@@ -176,7 +197,12 @@ static TABLE: &[Row] = &[
     (
         "AMD Accelerated",
         Only::All,
-        Quirks { pin_sharing: PinSharing::Device, pitch_multiple: 4, ..Quirks::CAUTIOUS },
+        Quirks {
+            pin_sharing: PinSharing::Device,
+            pin_method: PinMethod::Map,
+            pitch_multiple: 4,
+            ..Quirks::CAUTIOUS
+        },
     ),
     // Without the flag and the alignment, a discrete card may keep a buffer over host memory in its
     // own memory. Before Xe-HPC, a kernel's offsets into a buffer wrap at 4 GiB without the option.
@@ -184,6 +210,7 @@ static TABLE: &[Row] = &[
         "Intel(R) OpenCL",
         Only::Kind(DeviceKind::Gpu),
         Quirks {
+            pin_method: PinMethod::Map,
             pin_flags: CL_MEM_FORCE_HOST_MEMORY_INTEL,
             pin_alignment: 64,
             build_options: "-cl-intel-greater-than-4GB-buffer-required",

@@ -1,4 +1,4 @@
-//! Counts the calls that are taken and passed on.
+//! Counts the calls that are taken, pinned and passed on.
 //!
 //! Under `clferry run`, the counters lie in a file that all of the program's processes map, and the
 //! command prints them. Each `clferry run` around that one has a file too. Without the command, each
@@ -10,15 +10,13 @@ use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
-use std::sync::{LazyLock, Mutex, Once};
+use std::sync::{LazyLock, Once};
 use std::time::Duration;
 use std::{env, process};
 
 use memmap2::MmapRaw;
 
-use crate::transfer::Request;
-use crate::{Raw, lock, objects};
-use clferry::untyped::layer::summary::{self, Counters, Reason};
+use clferry::untyped::layer::summary::{self, Counters, Reason, Refusal};
 
 static COUNTERS: LazyLock<Vec<&Counters<AtomicU64>>> = LazyLock::new(|| {
     let files = env::var_os(summary::FILES).unwrap_or_default();
@@ -72,6 +70,14 @@ pub fn count_taken(bytes: usize, time: Duration) {
     add(|counters| &counters.nanoseconds, time.as_nanos() as u64);
 }
 
+pub fn count_pinned(bytes: usize) {
+    add_call(|counters| &counters.pinned, bytes);
+}
+
+pub fn count_refusal(refusal: Refusal) {
+    add(|counters| &counters.refusals[refusal as usize], 1);
+}
+
 pub fn count_passed(reason: Reason, bytes: usize) {
     // The size of a call that the driver will refuse may be any number.
     let bytes = if reason == Reason::Unusual { 0 } else { bytes };
@@ -88,24 +94,10 @@ pub fn explain_failure(error: &clferry::Error) {
     }
 }
 
-/// Counts a write of the very memory that one of the last reads filled from another context.
-pub fn look_for_relay(queue: Raw, request: &Request) {
-    const LEAST: usize = 64 << 10;
-    /// The address, length and context of each read, the latest first.
-    static READS: Mutex<[[usize; 3]; 16]> = Mutex::new([[0; 3]; 16]);
+pub fn count_relayed(bytes: usize) {
+    add_call(|counters| &counters.relayed, bytes);
+}
 
-    let (host, bytes) = (request.host, request.bytes());
-    let Some((context, _)) = (bytes >= LEAST).then(|| objects::owners_of(queue)).flatten() else {
-        return;
-    };
-    let mut reads = lock(&READS);
-    if !request.direction.is_write() {
-        reads.rotate_right(1);
-        reads[0] = [host, bytes, context as usize];
-    } else if let Some(read) = reads.iter_mut().find(|read| read[..2] == [host, bytes]) {
-        if read[2] != context as usize {
-            add_call(|counters| &counters.relayed, bytes);
-        }
-        *read = [0; 3];
-    }
+pub fn count_halo() {
+    add(|counters| &counters.halos, 1);
 }

@@ -8,6 +8,8 @@ use std::sync::Mutex;
 use opencl_sys::cl_icd::cl_icd_dispatch;
 use opencl_sys::*;
 
+use crate::host_pointers::{self, pixel_size};
+use crate::pins::HostRange;
 use crate::threshold::Blocking;
 use crate::transfer::Request;
 use crate::{Raw, counters, engine, lock, objects, reads_and_writes, store, threshold};
@@ -55,7 +57,7 @@ unsafe fn create_and_fill(
         let filled =
             transfer.ok_or(Reason::Unusual).and_then(|(request, transfer)| request.run(transfer));
         filled
-            .and_then(|()| remember(mem, reported_flags(context, flags, host)))
+            .and_then(|()| remember(mem, reported_flags(context, flags)))
             .inspect_err(|_| _ = next!(clReleaseMemObject(mem)))
     };
     match if threshold::is_too_short(size) {
@@ -75,8 +77,8 @@ unsafe fn create_and_fill(
 }
 
 /// Some drivers add the default access to the flags that they were given, so a buffer of one byte is asked.
-fn reported_flags(context: Raw, flags: u64, host: Raw) -> u64 {
-    let byte = next!(clCreateBuffer(context, flags, 1, host, null_mut()));
+fn reported_flags(context: Raw, flags: u64) -> u64 {
+    let byte = next!(clCreateBuffer(context, flags, 1, [0u8].as_mut_ptr().cast(), null_mut()));
     let reported = info!(clGetMemObjectInfo(byte, CL_MEM_FLAGS) -> u64);
     next!(clReleaseMemObject(byte));
     reported.unwrap_or(flags)
@@ -100,7 +102,11 @@ unsafe extern "C" fn clCreateBuffer(
     host: Raw,
     code: *mut i32,
 ) -> Raw {
-    let create = |flags, host, code| next!(clCreateBuffer(context, flags, size, host, code));
+    let create = |flags, host: Raw, code| {
+        host_pointers::create(flags, HostRange::contiguous(host as usize, size), |host| {
+            next!(clCreateBuffer(context, flags, size, host, code))
+        })
+    };
     let describe = |mem| Some(Request::linear(mem, 0, size, host, Direction::Write));
     unsafe { create_and_fill(context, (flags, size, host, code), create, describe) }
 }
@@ -113,8 +119,10 @@ unsafe extern "C" fn clCreateBufferWithProperties(
     host: Raw,
     code: *mut i32,
 ) -> Raw {
-    let create = |flags, host, code| {
-        next!(clCreateBufferWithProperties(context, properties, flags, size, host, code))
+    let create = |flags, host: Raw, code| {
+        host_pointers::create(flags, HostRange::contiguous(host as usize, size), |host| {
+            next!(clCreateBufferWithProperties(context, properties, flags, size, host, code))
+        })
     };
     if unsafe { properties.as_ref() }.is_some_and(|&first| first != 0) {
         return create(flags, host, code);
@@ -131,8 +139,12 @@ unsafe extern "C" fn clCreateImage(
     host: Raw,
     code: *mut i32,
 ) -> Raw {
-    let create =
-        |flags, host, code| next!(clCreateImage(context, flags, format, description, host, code));
+    let create = |flags, host, code| {
+        let range = host_pointers::described_image_range(host, format, description);
+        host_pointers::create(flags, range, |host| {
+            next!(clCreateImage(context, flags, format, description, host, code))
+        })
+    };
     // An image's pitches can be asked for later, and must be 0 without a host pointer.
     let plain = unsafe { description.as_ref().zip(format.as_ref()) }.filter(|(own, _)| {
         own.image_row_pitch | own.image_slice_pitch == 0
@@ -158,24 +170,6 @@ fn region_of(image: &cl_image_desc) -> Option<[usize; 3]> {
         _ => return None,
     };
     Some([image.image_width, image.image_height, depth])
-}
-
-/// For the usual formats. The driver can be asked only once the image exists.
-fn pixel_size(format: &cl_image_format) -> Option<usize> {
-    let channels = match format.image_channel_order {
-        CL_R | CL_A | CL_INTENSITY | CL_LUMINANCE => 1,
-        CL_RG | CL_RA => 2,
-        CL_RGBA | CL_BGRA | CL_ARGB => 4,
-        _ => return None,
-    };
-    match format.image_channel_data_type {
-        CL_SNORM_INT8 | CL_UNORM_INT8 | CL_SIGNED_INT8 | CL_UNSIGNED_INT8 => Some(channels),
-        CL_SNORM_INT16 | CL_UNORM_INT16 | CL_SIGNED_INT16 | CL_UNSIGNED_INT16 | CL_HALF_FLOAT => {
-            Some(2 * channels)
-        }
-        CL_SIGNED_INT32 | CL_UNSIGNED_INT32 | CL_FLOAT => Some(4 * channels),
-        _ => None,
-    }
 }
 
 unsafe extern "C" fn clGetMemObjectInfo(

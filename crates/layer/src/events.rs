@@ -27,6 +27,26 @@ impl Event {
         (make(&raw mut event) == CL_SUCCESS).then(|| Self(event as usize))
     }
 
+    /// Enqueues one of the program's commands, and gives `keep` its event, whether or not the program has asked
+    /// for that too. Returns the call's code.
+    pub fn alongside(
+        programs: *mut Raw,
+        enqueue: impl FnOnce(*mut Raw) -> i32,
+        keep: impl FnOnce(Self),
+    ) -> i32 {
+        let mut own = null_mut();
+        let place = if programs.is_null() { &raw mut own } else { programs };
+        let code = enqueue(place);
+        if code == CL_SUCCESS {
+            let event = unsafe { place.read_unaligned() };
+            if !programs.is_null() {
+                next!(clRetainEvent(event));
+            }
+            keep(Self(event as usize));
+        }
+        code
+    }
+
     pub fn user(context: Raw) -> Option<Self> {
         let event = next!(clCreateUserEvent(context, null_mut()));
         (!event.is_null()).then(|| Self(event as usize))
@@ -46,8 +66,15 @@ impl Event {
     }
 
     pub fn has_failed(&self) -> bool {
-        let status = info!(clGetEventInfo(self.raw(), CL_EVENT_COMMAND_EXECUTION_STATUS) -> i32);
-        status.is_none_or(|status| status < CL_COMPLETE)
+        self.status().is_none_or(|status| status < CL_COMPLETE)
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.status().is_none_or(|status| status <= CL_COMPLETE)
+    }
+
+    fn status(&self) -> Option<i32> {
+        info!(clGetEventInfo(self.raw(), CL_EVENT_COMMAND_EXECUTION_STATUS) -> i32)
     }
 
     /// Has the driver call `on_end` with the command's status. If the driver refuses, this waits instead.

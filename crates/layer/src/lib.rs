@@ -1,4 +1,5 @@
-//! An OpenCL loader layer that hands a program's long reads and writes of pageable memory to clferry.
+//! An OpenCL loader layer that speeds up a program's reads and writes of pageable memory. It pins the
+//! ranges that recur, and hands other long calls to clferry.
 //!
 //! The loader calls the functions in our table in place of the driver's. Each either takes its call,
 //! or passes it on unchanged. Anything doubtful is passed on, so error codes are the driver's own.
@@ -28,11 +29,17 @@ macro_rules! info {
 mod command;
 mod counters;
 mod creation;
+mod detour;
+mod device;
+mod driver_memory;
 mod engine;
 mod events;
+mod host_pointers;
 mod objects;
-mod pinned;
+mod pins;
 mod reads_and_writes;
+mod relays;
+mod take;
 mod threshold;
 mod traffic;
 mod transfer;
@@ -61,9 +68,10 @@ fn our_table() -> cl_icd_dispatch {
     // SAFETY: a table holds only optional function pointers.
     let mut table: cl_icd_dispatch = unsafe { std::mem::zeroed() };
     creation::install(&mut table);
+    driver_memory::install(&mut table);
     events::install(&mut table);
+    host_pointers::install(&mut table);
     objects::install(&mut table);
-    pinned::install(&mut table);
     reads_and_writes::install(&mut table);
     traffic::install(&mut table);
     table

@@ -4,11 +4,15 @@
 //! when a program is done with a context, so we count, and let go of it when the program does.
 
 use std::ffi::{c_char, c_void};
+use std::ops::Range;
+use std::ptr::null;
 use std::sync::{LazyLock, Mutex};
 
 use opencl_sys::cl_icd::cl_icd_dispatch;
 use rustc_hash::FxHashMap;
 
+use crate::events::Event;
+use crate::pins::{self, Target};
 use crate::traffic::Traffic;
 use crate::{Raw, engine, lock};
 
@@ -21,11 +25,13 @@ struct Objects {
     queues: FxHashMap<usize, Queue>,
 }
 
-struct Queue {
+pub struct Queue {
     references: usize,
-    context: usize,
+    pub context: usize,
     device: usize,
-    traffic: Traffic,
+    /// It is `None` if nothing is pinned for this queue.
+    pub target: Option<Target>,
+    pub traffic: Traffic,
 }
 
 static OBJECTS: LazyLock<Mutex<Objects>> = LazyLock::new(Mutex::default);
@@ -49,13 +55,33 @@ pub fn owners_of(queue: Raw) -> Option<(Raw, Raw)> {
 
 /// It is `None` for a queue that the program does not hold. `use_it` must not wait, or make a call in
 /// which the driver could call the program back.
+pub fn with_queue<T>(queue: Raw, use_it: impl FnOnce(&mut Queue) -> T) -> Option<T> {
+    lock(&OBJECTS).queues.get_mut(&(queue as usize)).map(use_it)
+}
+
 pub fn with_traffic<T>(queue: Raw, use_it: impl FnOnce(&mut Traffic) -> T) -> Option<T> {
-    lock(&OBJECTS).queues.get_mut(&(queue as usize)).map(|queue| use_it(&mut queue.traffic))
+    with_queue(queue, |queue| use_it(&mut queue.traffic))
 }
 
 /// The same, for all queues. None of them can be released meanwhile.
 pub fn map_traffic<T>(use_it: impl Fn(Raw, &Traffic) -> T) -> Vec<T> {
     lock(&OBJECTS).queues.iter().map(|(&raw, queue)| use_it(raw as Raw, &queue.traffic)).collect()
+}
+
+/// Puts a marker into each queue that may hold a command on any of these bytes. It is `None` if one fails.
+pub fn mark_queues_that_may_use(bytes: &Range<usize>) -> Option<Vec<Event>> {
+    let retain = |queue, traffic: &Traffic| {
+        (traffic.may_use(bytes) && next!(clRetainCommandQueue(queue)) == 0).then_some(queue)
+    };
+    let mark = |queue| {
+        let marker =
+            Event::new(|event| next!(clEnqueueMarkerWithWaitList(queue, 0, null(), event)));
+        next!(clFlush(queue));
+        next!(clReleaseCommandQueue(queue));
+        marker
+    };
+    let markers: Vec<_> = map_traffic(retain).into_iter().flatten().map(mark).collect();
+    markers.into_iter().collect()
 }
 
 /// Counts as one of the program's references to a context, for work that outlasts a call.
@@ -100,15 +126,22 @@ fn drop_context_reference(context: usize) {
             objects.contexts.remove(&context);
             drop(objects);
             engine::forget_context(context as Raw);
+            pins::forget_context(context as Raw);
         }
     }
 }
 
 fn add_queue(queue: Raw, context: Raw, device: Raw) -> Raw {
     if !queue.is_null() && !engine::is_own_call() {
+        let target = Target::of(context, device);
         let context = add_context_reference(context) as usize;
-        let entry =
-            Queue { references: 1, context, device: device as usize, traffic: Traffic::default() };
+        let entry = Queue {
+            references: 1,
+            context,
+            device: device as usize,
+            target,
+            traffic: Traffic::default(),
+        };
         lock(&OBJECTS).queues.insert(queue as usize, entry);
     }
     queue

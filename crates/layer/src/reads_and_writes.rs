@@ -40,12 +40,12 @@ impl HostPointer for Source {
     }
 }
 
-/// A closure that calls the read or the write of a pair.
+/// A `PassOn` for the read or the write of a pair. The arguments are those between `blocking` and the host pointer.
 macro_rules! pass_on {
-    ($read:ident | $write:ident, $($arg:expr),*) => {
-        || match P::DIRECTION {
-            Direction::Read => next!($read($($arg),*)),
-            Direction::Write => next!($write($($arg),*)),
+    ($read:ident | $write:ident, $mem:ident, $($arg:expr),*) => {
+        |Command { queue, blocking, wait_count, wait_list, event, .. }, host: Raw| match P::DIRECTION {
+            Direction::Read => next!($read(queue, $mem, blocking, $($arg,)* host, wait_count, wait_list, event)),
+            Direction::Write => next!($write(queue, $mem, blocking, $($arg,)* host, wait_count, wait_list, event)),
         }
     };
 }
@@ -71,10 +71,8 @@ unsafe extern "C" fn buffer<P: HostPointer>(
         if P::DIRECTION.is_write() { CL_COMMAND_WRITE_BUFFER } else { CL_COMMAND_READ_BUFFER };
     Command { command_type, queue, blocking, wait_count, wait_list, event }.run(
         Some(Request::linear(mem, offset, size, host, P::DIRECTION)),
-        pass_on! {
-            clEnqueueReadBuffer | clEnqueueWriteBuffer,
-            queue, mem, blocking, offset, size, host, wait_count, wait_list, event
-        },
+        host,
+        pass_on!(clEnqueueReadBuffer | clEnqueueWriteBuffer, mem, offset, size),
     )
 }
 
@@ -112,10 +110,10 @@ unsafe extern "C" fn rect<P: HostPointer>(
     };
     Command { command_type, queue, blocking, wait_count, wait_list, event }.run(
         describe(),
+        host,
         pass_on! {
             clEnqueueReadBufferRect | clEnqueueWriteBufferRect,
-            queue, mem, blocking, origin, host_origin, region, row_pitch, slice_pitch, host_row,
-            host_slice, host, wait_count, wait_list, event
+            mem, origin, host_origin, region, row_pitch, slice_pitch, host_row, host_slice
         },
     )
 }
@@ -142,11 +140,15 @@ unsafe extern "C" fn image<P: HostPointer>(
         if P::DIRECTION.is_write() { CL_COMMAND_WRITE_IMAGE } else { CL_COMMAND_READ_IMAGE };
     Command { command_type, queue, blocking, wait_count, wait_list, event }.run(
         describe(),
-        pass_on! {
+        host,
+        pass_on!(
             clEnqueueReadImage | clEnqueueWriteImage,
-            queue, mem, blocking, origin, region, row_pitch, slice_pitch, host, wait_count,
-            wait_list, event
-        },
+            mem,
+            origin,
+            region,
+            row_pitch,
+            slice_pitch
+        ),
     )
 }
 

@@ -11,10 +11,11 @@ use std::time::{Duration, Instant};
 use clferry::Device;
 use clferry::untyped::Direction;
 use clferry::untyped::layer;
-use opencl_sys::{CL_DEVICE_TYPE, CL_DEVICE_TYPE_CPU, CL_SUCCESS, CL_TRUE};
+use opencl_sys::{CL_SUCCESS, CL_TRUE};
 
 use crate::objects::ContextReference;
-use crate::{Raw, engine, lock};
+use crate::pins::{self, HostRange};
+use crate::{Raw, device, engine, lock};
 use clferry::untyped::layer::summary::{self, Reason};
 
 const MIB: usize = 1 << 20;
@@ -53,6 +54,11 @@ pub enum Blocking {
     No,
 }
 
+/// Whether `--always` is on.
+pub fn takes_all() -> bool {
+    *ALWAYS
+}
+
 pub fn is_too_short(bytes: usize) -> bool {
     bytes < SIZES[0] && !*ALWAYS
 }
@@ -75,8 +81,7 @@ pub fn device_if_quicker(
     if *ALWAYS {
         return adopt(context, device);
     }
-    let kind = info!(clGetDeviceInfo(device, CL_DEVICE_TYPE) -> u64);
-    if kind.is_none_or(|kind| kind & CL_DEVICE_TYPE_CPU != 0) {
+    if device::is_cpu(device) {
         return Err(Reason::InHostMemory);
     }
     if SEEN.load(Relaxed) < WORTH_STARTING {
@@ -146,6 +151,9 @@ fn measure(device: &Device, direction: Direction) -> Option<usize> {
         let Ok(buffer) = device.alloc::<u8>(size) else { return false };
         let (mem, mut host) = (buffer.raw(), vec![1; size]);
         let theirs = best_time(|| {
+            // New memory may lie where a pin has gone stale.
+            let range = HostRange::contiguous(host.as_ptr().addr(), size);
+            let Some(_admission) = pins::try_admit(&range, None) else { return false };
             let host = host.as_mut_ptr().cast();
             let code = match direction {
                 Direction::Write => next!(clEnqueueWriteBuffer(

@@ -5,6 +5,7 @@
 //! its own. A call checks instead that it was alone in its queue, and goes to the driver if not.
 
 use std::ffi::{CStr, c_char};
+use std::ops::Range;
 use std::ptr::null_mut;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
@@ -14,6 +15,7 @@ use opencl_sys::cl_icd::cl_icd_dispatch;
 use opencl_sys::{CL_COMPLETE, CL_SUCCESS};
 
 use crate::events::Event;
+use crate::pins::{self, HostRange, Target};
 use crate::{Raw, engine, objects};
 
 /// Set once the program holds an extension's enqueue function, whose calls no layer sees.
@@ -30,6 +32,15 @@ pub struct Traffic {
     gate: Option<Arc<Gate>>,
     /// Whether two have ever been inside at once.
     has_overlapped: bool,
+    /// The least range that holds the host memory of all those that did not block.
+    host_memory: Option<Range<usize>>,
+}
+
+impl Traffic {
+    /// Whether a command in the queue may still use any of these bytes.
+    pub fn may_use(&self, bytes: &Range<usize>) -> bool {
+        self.host_memory.as_ref().is_some_and(|used| pins::overlap(used, bytes))
+    }
 }
 
 /// Keeps other threads' commands behind a blocking call.
@@ -57,20 +68,42 @@ impl Gate {
 /// One of the program's enqueue calls, from its start until it returns.
 pub struct Call {
     queue: Raw,
+    /// The queue's context and target, if the program holds the queue.
+    owners: Option<(usize, Option<Target>)>,
 }
 
 impl Call {
     pub fn enter(queue: Raw) -> Self {
-        let gate = objects::with_traffic(queue, |traffic| {
+        Self::enter_with(queue, &[])
+    }
+
+    /// Enters a call whose command goes on using this host memory after the call has returned.
+    pub fn enter_with(queue: Raw, outlasting: &[HostRange]) -> Self {
+        pins::end_stale();
+        let (gate, owners) = objects::with_queue(queue, |known| {
+            let traffic = &mut known.traffic;
             traffic.has_overlapped |= traffic.inside > 0;
             traffic.entered += 1;
             traffic.inside += 1;
-            traffic.gate.clone()
-        });
+            for HostRange { bytes, .. } in outlasting {
+                let used = traffic.host_memory.get_or_insert_with(|| bytes.clone());
+                *used = used.start.min(bytes.start)..used.end.max(bytes.end);
+            }
+            (traffic.gate.clone(), (known.context, known.target))
+        })
+        .unzip();
         if let Some(gate) = gate.flatten() {
             gate.stay_behind(queue);
         }
-        Self { queue }
+        Self { queue, owners }
+    }
+
+    pub fn context(&self) -> Option<usize> {
+        self.owners.map(|(context, _)| context)
+    }
+
+    pub fn target(&self) -> Option<&Target> {
+        self.owners.as_ref()?.1.as_ref()
     }
 
     /// It is `None` if another call is inside the queue, or could be without our knowing.
@@ -154,7 +187,7 @@ macro_rules! watch {
     })*};
 }
 
-/// The reads, writes, maps and unmaps enter their queues in the files that are about them.
+/// The calls that take or give a host pointer enter their queues in the files that are about them.
 pub fn install(table: &mut cl_icd_dispatch) {
     watch! { table;
         clEnqueueAcquireEGLObjectsKHR(A B C D E)
@@ -168,7 +201,6 @@ pub fn install(table: &mut cl_icd_dispatch) {
         clEnqueueCopyImageToBuffer(A B C D E F G H)
         clEnqueueFillBuffer(A B C D E F G H)
         clEnqueueFillImage(A B C D E F G)
-        clEnqueueMapImage(A B C D E F G H I J K)
         clEnqueueMarker(A)
         clEnqueueMarkerWithWaitList(A B C)
         clEnqueueMigrateMemObjects(A B C D E F)
@@ -179,7 +211,6 @@ pub fn install(table: &mut cl_icd_dispatch) {
         clEnqueueSVMFree(A B C D E F G)
         clEnqueueSVMMap(A B C D E F G)
         clEnqueueSVMMemFill(A B C D E F G)
-        clEnqueueSVMMemcpy(A B C D E F G)
         clEnqueueSVMMigrateMem(A B C D E F G)
         clEnqueueSVMUnmap(A B C D)
         clEnqueueTask(A B C D)
@@ -199,8 +230,15 @@ unsafe extern "C" fn clFinish(queue: Raw) -> i32 {
 }
 
 unsafe fn note_lookup(name: *const c_char, function: Raw) -> Raw {
-    let enqueues = || unsafe { CStr::from_ptr(name) }.to_bytes().starts_with(b"clEnqueue");
-    if !function.is_null() && enqueues() && !engine::is_own_call() {
+    if function.is_null() || engine::is_own_call() {
+        return function;
+    }
+    let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
+    let takes_host_pointers = ["Memcpy", "clCreateBuffer", "clCreateImage", "clImportMemory"];
+    if takes_host_pointers.iter().any(|part| name.contains(part)) {
+        pins::close();
+    }
+    if name.starts_with("clEnqueue") {
         HAS_UNSEEN_CALLS.store(true, SeqCst);
         // A blocking call that holds its queue would not see that function's commands come.
         let without_barrier = |queue, traffic: &Traffic| {

@@ -1,17 +1,19 @@
 //! One read or write as the program has described it: whether clferry can make it, and making it.
 
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::ptr::{self, null_mut};
+use std::ptr;
 use std::time::Instant;
 
 use clferry::untyped::Direction;
-use clferry::untyped::layer::{self, DeviceEnd, HostTransfer};
+use clferry::untyped::layer::{DeviceEnd, HostTransfer};
 use clferry::{Device, Grid};
 use opencl_sys::*;
 
 use crate::events::Event;
+use crate::pins::{self, HostRange};
 use crate::threshold::{self, Blocking};
-use crate::{Raw, counters, pinned};
+use crate::{Raw, counters, device, driver_memory};
 use clferry::untyped::layer::summary::Reason;
 
 /// Where a box of bytes lies, as in `clEnqueueReadBufferRect`. A pitch of 0 means tight.
@@ -23,20 +25,31 @@ pub struct Layout {
 }
 
 impl Layout {
+    /// The pitches of rows and of slices.
+    fn pitches(self, [width, height, _]: [usize; 3]) -> Option<[usize; 2]> {
+        let row = if self.row_pitch == 0 { width } else { self.row_pitch };
+        let slice = if self.slice_pitch == 0 { row.checked_mul(height)? } else { self.slice_pitch };
+        Some([row, slice])
+    }
+
+    /// The bytes up to the end of the box.
+    fn end(self, region @ [width, height, depth]: [usize; 3]) -> Option<usize> {
+        let ([row, slice], [x, y, z]) = (self.pitches(region)?, self.origin);
+        let last = |first: usize, count: usize, pitch| {
+            first.checked_add(count.checked_sub(1)?)?.checked_mul(pitch)
+        };
+        let end = last(z, depth, slice)?.checked_add(last(y, height, row)?)?;
+        end.checked_add(x)?.checked_add(width).filter(|&end| end <= isize::MAX as usize)
+    }
+
     /// The layout for clferry, and the bytes up to the end of the box. It is `None` for pitches that
     /// some driver refuses.
-    fn locate(self, [width, height, depth]: [usize; 3]) -> Option<(Grid, usize)> {
-        let row = if self.row_pitch == 0 { width } else { self.row_pitch };
-        let tight = row.checked_mul(height)?;
-        let slice = if self.slice_pitch == 0 { tight } else { self.slice_pitch };
-        (row >= width && slice >= tight && slice.is_multiple_of(row)).then_some(())?;
-        let [x, y, z] = self.origin;
-        let last =
-            |first: usize, count: usize, pitch| first.checked_add(count - 1)?.checked_mul(pitch);
-        let end = last(z, depth, slice)?.checked_add(last(y, height, row)?)?;
-        let end =
-            end.checked_add(x)?.checked_add(width).filter(|&end| end <= isize::MAX as usize)?;
-        Some((Grid::slices(row, slice).at(self.origin), end))
+    fn locate(self, region @ [width, height, _]: [usize; 3]) -> Option<(Grid, usize)> {
+        let [row, slice] = self.pitches(region)?;
+        if row < width || slice < row.checked_mul(height)? || !slice.is_multiple_of(row) {
+            return None;
+        }
+        Some((Grid::slices(row, slice).at(self.origin), self.end(region)?))
     }
 }
 
@@ -74,6 +87,26 @@ impl Request {
         self.region.into_iter().fold(1, usize::saturating_mul)
     }
 
+    pub fn host_range(&self) -> HostRange {
+        match self.in_host.end(self.region) {
+            Some(len) => {
+                let whole = HostRange::contiguous(self.host, len);
+                HostRange { moved: self.bytes().min(whole.moved), ..whole }
+            }
+            None => HostRange::of_unknown_length(self.host),
+        }
+    }
+
+    /// The offsets of each row from the host pointer, and the end of the last.
+    pub fn host_rows(&self) -> Option<(impl Iterator<Item = Range<usize>> + use<>, usize)> {
+        let ([width, height, depth], [x, y, z]) = (self.region, self.in_host.origin);
+        let (end, [row, slice]) =
+            (self.in_host.end(self.region)?, self.in_host.pitches(self.region)?);
+        let starts =
+            (z..z + depth).flat_map(move |z| (y..y + height).map(move |y| z * slice + y * row + x));
+        Some((starts.map(move |start| start..start + width), end))
+    }
+
     /// The device as the engine has it, if the request is one that clferry would make quicker.
     pub fn worthwhile_on(
         &self,
@@ -84,7 +117,7 @@ impl Request {
         if self.host == 0 || self.bytes() == 0 {
             return Err(Reason::Unusual);
         }
-        if pinned::contains(context, device, self.host) {
+        if driver_memory::contains(context, device, self.host) {
             return Err(Reason::Pinned);
         }
         threshold::device_if_quicker(context, device, self.bytes(), self.direction, blocking)
@@ -96,8 +129,7 @@ impl Request {
         let lies_in_host_memory = |flags| {
             flags & CL_MEM_USE_HOST_PTR != 0
                 || flags & CL_MEM_ALLOC_HOST_PTR != 0
-                    && !platform_name(device)
-                        .is_some_and(|name| layer::ignores_alloc_host_ptr(&name))
+                    && !device::quirks(device).is_some_and(|quirks| quirks.ignores_alloc_host_ptr)
         };
         let other_way =
             if self.direction.is_write() { CL_MEM_HOST_READ_ONLY } else { CL_MEM_HOST_WRITE_ONLY };
@@ -175,10 +207,14 @@ impl Request {
         if code != CL_SUCCESS {
             return Err(code);
         }
+        let admission = pins::admit(&self.host_range(), None);
         let command = Event::new(|event| {
             code = self.enqueue(queue, start.raw(), event);
             code
         });
+        if let Some(command) = command.as_ref().filter(|_| admission.holds_pins()) {
+            admission.last_until(command.share());
+        }
         next!(clFlush(queue));
         next!(clReleaseCommandQueue(queue));
         command.ok_or(code)
@@ -226,14 +262,6 @@ impl Request {
             ),
         }
     }
-}
-
-fn platform_name(device: Raw) -> Option<String> {
-    let platform = info!(clGetDeviceInfo(device, CL_DEVICE_PLATFORM) -> usize)? as Raw;
-    let mut name = [0u8; 256];
-    let (room, to) = (name.len(), name.as_mut_ptr().cast());
-    let code = next!(clGetPlatformInfo(platform, CL_PLATFORM_NAME, room, to, null_mut()));
-    (code == CL_SUCCESS).then(|| String::from_utf8_lossy(&name).into_owned())
 }
 
 #[cfg(test)]

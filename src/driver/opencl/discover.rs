@@ -78,18 +78,23 @@ fn handles(ask: impl Fn(u32, *mut Raw, *mut u32) -> Result<()>) -> Result<Vec<Ra
     Ok(handles)
 }
 
+/// The kind of a device that has these bits in its `CL_DEVICE_TYPE`.
+pub fn kind_of(device_type: u64) -> DeviceKind {
+    match device_type {
+        // A simulator that claims every type at once runs on the CPU.
+        bits if bits & CL_DEVICE_TYPE_CPU != 0 => DeviceKind::Cpu,
+        bits if bits & CL_DEVICE_TYPE_GPU != 0 => DeviceKind::Gpu,
+        _ => DeviceKind::Other,
+    }
+}
+
 fn describe(device: Raw) -> Result<DeviceInfo> {
     let asking = &*UNKNOWN;
     let string = |what| cl_bytes!(asking, clGetDeviceInfo(device, what)).map(text);
     let long = |what| -> Result<u64> { cl_value!(asking, clGetDeviceInfo(device, what)) };
     let word = |what| -> Result<u32> { cl_value!(asking, clGetDeviceInfo(device, what)) };
 
-    let kind = match long(CL_DEVICE_TYPE)? {
-        // A simulator that claims every type at once runs on the CPU.
-        bits if bits & CL_DEVICE_TYPE_CPU != 0 => DeviceKind::Cpu,
-        bits if bits & CL_DEVICE_TYPE_GPU != 0 => DeviceKind::Gpu,
-        _ => DeviceKind::Other,
-    };
+    let kind = kind_of(long(CL_DEVICE_TYPE)?);
     let platform_handle: usize = cl_value!(asking, clGetDeviceInfo(device, CL_DEVICE_PLATFORM))?;
     let platform =
         text(cl_bytes!(asking, clGetPlatformInfo(platform_handle as Raw, CL_PLATFORM_NAME))?);

@@ -19,7 +19,7 @@ mod queue;
 pub use call::exclusively;
 pub use commands::{Commands, Mapped};
 pub use context::{Context, PinScope, QueueRole};
-pub use discover::enumerate;
+pub use discover::{enumerate, kind_of};
 pub use event::{Event, UserEvent};
 pub use image::ImageLayout;
 pub use kernel::{Arg, BoundKernel, Kernel};

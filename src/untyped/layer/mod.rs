@@ -16,17 +16,14 @@ use crate::base::error::{Error, Result};
 use crate::base::exit::{self, DriverGuard, Stage};
 use crate::core::Core;
 use crate::core::plan::Plan;
-use crate::driver::info::DeviceKind;
 use crate::driver::opencl::Event;
-use crate::driver::quirks::Quirks;
 use crate::interop::fence::Fence;
 use crate::planner::rect::Grid;
 use crate::schedule::Report;
 
-/// Whether a GPU of this platform keeps a buffer with `CL_MEM_ALLOC_HOST_PTR` in its own memory.
-pub fn ignores_alloc_host_ptr(platform: &str) -> bool {
-    Quirks::of(platform, DeviceKind::Gpu, "").ignores_alloc_host_ptr
-}
+pub use crate::base::mappings;
+pub use crate::driver::opencl::kind_of;
+pub use crate::driver::quirks::{PinMethod, PinSharing, Quirks};
 
 /// Whether our queues go on while a barrier holds one of the program's.
 pub fn allows_barriers(device: &Device) -> bool {
@@ -46,6 +43,13 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> bool {
         drop(inside);
     };
     thread::Builder::new().name(name.into()).spawn(run).is_ok()
+}
+
+/// Runs `work` unless the process is exiting. An exit that begins meanwhile waits for it.
+pub fn unless_exiting<T>(work: impl FnOnce() -> T) -> Option<T> {
+    exit::watch_for_exit();
+    let _inside = DriverGuard::try_new()?;
+    (!is_exiting()).then(work)
 }
 
 /// The right to hold one of the program's queues with a barrier.

@@ -2,7 +2,7 @@
 
 use std::{env, fmt};
 
-/// The variable that makes the layer take every call that it safely can.
+/// The variable that makes the layer take every call that it safely can, and pin every range that recurs.
 pub const ALWAYS: &str = "CLFERRY_ALWAYS";
 /// The variable that keeps it from printing.
 pub const QUIET: &str = "CLFERRY_QUIET";
@@ -25,12 +25,13 @@ pub enum Reason {
     DriverAsQuick,
     NotBlocking,
     SharedQueue,
+    StalePin,
     Unusual,
     Failed,
 }
 
 /// The name in JSON and the words for each `Reason`, in its order.
-pub const REASONS: [(&str, &str); 9] = [
+pub const REASONS: [(&str, &str); 10] = [
     ("short", "they were under 2 MiB"),
     ("pinned", "their host memory was already pinned, mapped or the driver's own"),
     ("host-memory", "the device is a CPU, or the buffer lies in host memory"),
@@ -41,8 +42,34 @@ pub const REASONS: [(&str, &str); 9] = [
     ("driver-as-quick", "the driver measured as quick at that size"),
     ("non-blocking", "they did not block, and a barrier would not have paid or been safe"),
     ("shared-queue", "another thread was using their queue, or could have been"),
+    ("stale-pin", "their memory had been replaced under a pin that was still in use"),
     ("arguments", "their arguments were wrong or unusual"),
     ("failure", "clferry failed"),
+];
+
+/// Why a range that recurs was not pinned.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Refusal {
+    Forbidden,
+    OldKernel,
+    ProgramsUserfaultfd,
+    NotAnonymous,
+    Driver,
+}
+
+/// The name in JSON and the words for each `Refusal`, in its order.
+pub const REFUSALS: [(&str, &str); 5] = [
+    (
+        "no-userfaultfd",
+        "the kernel or a container refuses userfaultfd, without which a pin could outlive its memory",
+    ),
+    ("old-kernel", "this kernel's userfaultfd cannot watch it; that takes Linux 5.13 on x86-64"),
+    (
+        "own-userfaultfd",
+        "the program has a userfaultfd of its own, which a pin could get in the way of",
+    ),
+    ("not-anonymous", "it is shared, read-only or part of a file"),
+    ("driver", "the driver refused"),
 ];
 
 /// Each pair is a number of calls and their bytes.
@@ -54,9 +81,15 @@ pub struct Counters<T> {
     pub taken: [T; 2],
     /// The time that the taken calls spent moving bytes.
     pub nanoseconds: T,
+    /// Calls that went to the driver on memory that the layer had pinned.
+    pub pinned: [T; 2],
+    /// How often a range that recurs was not pinned.
+    pub refusals: [T; REFUSALS.len()],
     pub passed: [[T; 2]; REASONS.len()],
     /// Writes of memory that had just been read from another context.
     pub relayed: [T; 2],
+    /// How many ranges were relayed again and again, as a time loop does with its halos.
+    pub halos: T,
 }
 
 impl<T> Counters<T> {
@@ -66,8 +99,11 @@ impl<T> Counters<T> {
             processes: change(&self.processes),
             taken: self.taken.each_ref().map(&mut change),
             nanoseconds: change(&self.nanoseconds),
+            pinned: self.pinned.each_ref().map(&mut change),
+            refusals: self.refusals.each_ref().map(&mut change),
             passed: self.passed.each_ref().map(|pair| pair.each_ref().map(&mut change)),
             relayed: self.relayed.each_ref().map(&mut change),
+            halos: change(&self.halos),
         }
     }
 }
@@ -93,16 +129,25 @@ impl fmt::Display for Counters<u64> {
         if let Some(speed) = self.gb_per_s() {
             write!(f, " at {speed:.1} GB/s")?;
         }
+        write!(f, ", pinned the memory of {}", amount(self.pinned))?;
         write!(f, ", and passed {} on to the driver.", amount(self.all_passed()))?;
         for (&pair, (_, why)) in self.passed.iter().zip(REASONS).filter(|(pair, _)| pair[0] > 0) {
             write!(f, "\n  {}: {why}", amount(pair))?;
         }
+        for (_, (_, why)) in self.refusals.iter().zip(REFUSALS).filter(|(count, _)| **count > 0) {
+            write!(f, "\nclferry: memory that recurs was not pinned, because {why}.")?;
+        }
         if self.relayed[0] > 0 {
+            let advice = if self.halos > 0 {
+                "The same ranges do so at every step, which suits an exchange (clferry_exchange_create): \
+                 it overlaps the reads with the writes, and goes peer to peer where the hardware can."
+            } else {
+                "If the program only passes it on, clferry_copy would do better than the read and the write."
+            };
+            let relayed = amount(self.relayed);
             write!(
                 f,
-                "\nclferry: {} wrote memory that had just been read from another context. If the \
-                 program only passes it on, clferry_copy would do better than the read and the write.",
-                amount(self.relayed)
+                "\nclferry: {relayed} wrote memory that had just been read from another context. {advice}"
             )?;
         }
         Ok(())

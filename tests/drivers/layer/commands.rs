@@ -7,8 +7,9 @@ use std::sync::Mutex;
 use opencl_sys::cl_icd::cl_icd_dispatch;
 use opencl_sys::*;
 
+use crate::host_memory::Owners;
 use crate::rules::{Action, consult, count, fails, setting};
-use crate::{Raw, answer, host_memory, persona, put};
+use crate::{Raw, answer, host_memory, persona, pins, put};
 
 /// Events that report failure. They are never freed, so that their addresses stay theirs.
 static FAILED: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
@@ -44,7 +45,7 @@ pub fn queue_info(queue: Raw, what: u32) -> Raw {
     value
 }
 
-fn event_info<T: Default>(event: Raw, what: u32) -> T {
+pub fn event_info<T: Default>(event: Raw, what: u32) -> T {
     let mut value = T::default();
     next!(clGetEventInfo(event, what, size_of::<T>(), (&raw mut value).cast(), null_mut()));
     value
@@ -141,7 +142,7 @@ impl Command<'_> {
 
 /// Defines and installs the commands that need nothing but the rules.
 macro_rules! plain_commands {
-    ($($name:ident($($arg:ident: $kind:ty),*) $(blocks $block:ident)? $(host $host:ident)? $(origin $origin:ident)? $(offset $offset:ident)? moves $size:expr, uses $uses:expr;)*) => {
+    ($($name:ident($($arg:ident: $kind:ty),*) $(blocks $block:ident)? $(host $host:ident)? $(origin $origin:ident)? $(offset $offset:ident)? $(spans $($pointer:ident)+ = $span:expr,)? moves $size:expr, uses $uses:expr;)*) => {
         $(extern "C" fn $name(queue: Raw, $($arg: $kind,)* waits: u32, list: *const Raw, out: *mut Raw) -> i32 {
             let blocking = false $(|| $block != 0)?;
             $(let $block = 0;)?
@@ -149,7 +150,20 @@ macro_rules! plain_commands {
             $(persona::note_level($origin);)?
             $(let $offset = persona::image_copy_offset(queue, $offset);)?
             let command = Command { call: stringify!($name), queue, size: $size, uses: &$uses, blocking };
-            command.run(waits, list, out, |waits, list, out| next!($name(queue, $($arg,)* waits, list, out)))
+            let used_pins: [Option<usize>; _] = [];
+            $(
+                let (owners, span) = (Owners::of_queue(queue), $span);
+                $(let $pointer = pins::look_up(owners, $pointer as usize, span);)+
+                let used_pins = [used_pins.as_slice(), &[$($pointer.1),+]].concat();
+                $(let $pointer = $pointer.0 as _;)+
+            )?
+            command.run(waits, list, out, |waits, list, out| {
+                let code = next!($name(queue, $($arg,)* waits, list, out));
+                for &mem in used_pins.iter().flatten().filter(|_| code == 0) {
+                    pins::note_command(mem, Owners::of_queue(queue), unsafe { *out });
+                }
+                code
+            })
         })*
 
         fn install_plain(table: &mut cl_icd_dispatch) {
@@ -165,28 +179,47 @@ fn volume(region: Triple) -> usize {
     unsafe { *region.cast::<[usize; 3]>() }.iter().product()
 }
 
+/// The bytes from a host pointer to the end of a box. Its first axis counts pixels of `pixel` bytes.
+fn span(origin: Triple, region: Triple, pixel: usize, row: usize, slice: usize) -> usize {
+    let [[x, y, z], [width, height, depth]] =
+        [origin, region].map(|at| unsafe { *at.cast::<[usize; 3]>() });
+    let row = if row == 0 { width * pixel } else { row };
+    let slice = if slice == 0 { row * height } else { slice };
+    ((z + depth) * slice + (y + height) * row + (x + width) * pixel).saturating_sub(slice + row)
+}
+
+fn image_span(image: Raw, region: Triple, row: usize, slice: usize) -> usize {
+    let mut pixel = 0usize;
+    next!(clGetImageInfo(image, CL_IMAGE_ELEMENT_SIZE, 8, (&raw mut pixel).cast(), null_mut()));
+    span([0; 3].as_ptr(), region, pixel, row, slice)
+}
+
 plain_commands! {
     clEnqueueReadBuffer(mem: Raw, block: u32, at: usize, len: usize, to: Raw)
-        blocks block host to moves len, uses [(mem, false)];
+        blocks block host to spans to = len, moves len, uses [(mem, false)];
     clEnqueueWriteBuffer(mem: Raw, block: u32, at: usize, len: usize, from: Bytes)
-        blocks block host from moves len, uses [(mem, true)];
+        blocks block host from spans from = len, moves len, uses [(mem, true)];
     clEnqueueCopyBuffer(src: Raw, dst: Raw, from: usize, to: usize, len: usize)
         moves len, uses [(src, false), (dst, true)];
     clEnqueueFillBuffer(mem: Raw, pattern: Bytes, width: usize, at: usize, len: usize)
         moves len, uses [(mem, true)];
     clEnqueueReadBufferRect(mem: Raw, block: u32, at: Triple, host_at: Triple, region: Triple,
         row: usize, slice: usize, host_row: usize, host_slice: usize, to: Raw)
-        blocks block moves volume(region), uses [(mem, false)];
+        blocks block spans to = span(host_at, region, 1, host_row, host_slice),
+        moves volume(region), uses [(mem, false)];
     clEnqueueWriteBufferRect(mem: Raw, block: u32, at: Triple, host_at: Triple, region: Triple,
         row: usize, slice: usize, host_row: usize, host_slice: usize, from: Bytes)
-        blocks block moves volume(region), uses [(mem, true)];
+        blocks block spans from = span(host_at, region, 1, host_row, host_slice),
+        moves volume(region), uses [(mem, true)];
     clEnqueueCopyBufferRect(src: Raw, dst: Raw, from: Triple, to: Triple, region: Triple,
         src_row: usize, src_slice: usize, dst_row: usize, dst_slice: usize)
         moves volume(region), uses [(src, false), (dst, true)];
     clEnqueueReadImage(mem: Raw, block: u32, at: Triple, region: Triple, row: usize, slice: usize, to: Raw)
-        blocks block origin at moves volume(region), uses [(mem, false)];
+        blocks block origin at spans to = image_span(mem, region, row, slice),
+        moves volume(region), uses [(mem, false)];
     clEnqueueWriteImage(mem: Raw, block: u32, at: Triple, region: Triple, row: usize, slice: usize, from: Bytes)
-        blocks block origin at moves volume(region), uses [(mem, true)];
+        blocks block origin at spans from = image_span(mem, region, row, slice),
+        moves volume(region), uses [(mem, true)];
     clEnqueueCopyImageToBuffer(src: Raw, dst: Raw, from: Triple, region: Triple, to: usize)
         origin from offset to moves volume(region), uses [(src, false), (dst, true)];
     clEnqueueCopyBufferToImage(src: Raw, dst: Raw, from: usize, to: Triple, region: Triple)
@@ -194,7 +227,8 @@ plain_commands! {
     clEnqueueNDRangeKernel(kernel: Raw, dimensions: u32, at: Triple, global: Triple, local: Triple)
         moves 0, uses [];
     clEnqueueMigrateMemObjects(mems: u32, which: *const Raw, flags: u64) moves 0, uses [];
-    clEnqueueSVMMemcpy(block: u32, to: Raw, from: Bytes, len: usize) blocks block moves len, uses [];
+    clEnqueueSVMMemcpy(block: u32, to: Raw, from: Bytes, len: usize)
+        blocks block spans to from = len, moves len, uses [];
     clEnqueueMarkerWithWaitList() moves 0, uses [];
     clEnqueueBarrierWithWaitList() moves 0, uses [];
 }
@@ -236,6 +270,7 @@ extern "C" fn map(
         }
         count("maps", (code == 0).into());
         host_memory::note_mapped(queue, mem, start, len);
+        pins::note_mapped(mem, true);
         code
     });
     put(code, outcome);
@@ -255,6 +290,7 @@ extern "C" fn unmap(
     command.run(waits, list, out, |waits, list, out| {
         count("maps", -1);
         host_memory::note_unmapped(queue, start);
+        pins::note_mapped(mem, false);
         match persona::shadowed(mem).map(|_| persona::take_map(start)) {
             None => next!(clEnqueueUnmapMemObject(queue, mem, start, waits, list, out)),
             Some(None) => next!(clEnqueueMarkerWithWaitList(queue, waits, list, out)),

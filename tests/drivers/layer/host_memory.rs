@@ -36,15 +36,31 @@ pub fn mem_info(mem: Raw, what: u32) -> u64 {
     value
 }
 
-fn owners(queue: Raw) -> (usize, usize) {
-    (
-        queue_info(queue, CL_QUEUE_CONTEXT) as usize,
-        persona::index_of(queue_info(queue, CL_QUEUE_DEVICE)),
-    )
+#[derive(Clone, Copy)]
+pub struct Owners {
+    pub context: usize,
+    /// Its index.
+    pub device: usize,
+}
+
+impl Owners {
+    pub fn of_queue(queue: Raw) -> Self {
+        let device = persona::index_of(queue_info(queue, CL_QUEUE_DEVICE));
+        Self { context: queue_info(queue, CL_QUEUE_CONTEXT) as usize, device }
+    }
+
+    /// The context and its first device.
+    pub fn of_context(context: Raw) -> Self {
+        let mut devices: [Raw; 16] = [null_mut(); 16];
+        let (room, to) = (size_of_val(&devices), devices.as_mut_ptr().cast());
+        next!(clGetContextInfo(context, CL_CONTEXT_DEVICES, room, to, null_mut()));
+        Self { context: context as usize, device: persona::index_of(devices[0]) }
+    }
 }
 
 pub fn note_mapped(queue: Raw, mem: Raw, start: Raw, len: usize) {
-    let ((context, device), flags) = (owners(queue), mem_info(mem, CL_MEM_FLAGS));
+    let (Owners { context, device }, flags) =
+        (Owners::of_queue(queue), mem_info(mem, CL_MEM_FLAGS));
     let plain = flags & (CL_MEM_ALLOC_HOST_PTR | CL_MEM_USE_HOST_PTR) == 0;
     if plain && persona::is_gpu(device) && setting("integrated").is_some() {
         count("device copies", 1);
@@ -55,7 +71,7 @@ pub fn note_mapped(queue: Raw, mem: Raw, start: Raw, len: usize) {
 }
 
 pub fn note_unmapped(queue: Raw, start: Raw) {
-    let context = owners(queue).0;
+    let context = Owners::of_queue(queue).context;
     MAPPINGS
         .lock()
         .unwrap()
@@ -64,7 +80,7 @@ pub fn note_unmapped(queue: Raw, start: Raw) {
 
 /// Counts a read or write, and takes the time that a driver would spend on pageable memory.
 pub fn touch(queue: Raw, host: usize, len: usize) {
-    let (context, device) = owners(queue);
+    let Owners { context, device } = Owners::of_queue(queue);
     let platform = persona::platform_of(device);
     let seen = |map: &Mapping| match &platform {
         name if name.contains("NVIDIA") && number("pageable").is_none() => {
@@ -81,15 +97,7 @@ pub fn touch(queue: Raw, host: usize, len: usize) {
 
 /// The flags to pass on to PoCL, or the code with which the posed driver refuses the buffer.
 pub fn check_buffer(context: Raw, flags: u64, len: usize, host: usize) -> Result<u64, i32> {
-    let mut devices: [Raw; 16] = [null_mut(); 16];
-    next!(clGetContextInfo(
-        context,
-        CL_CONTEXT_DEVICES,
-        size_of_val(&devices),
-        devices.as_mut_ptr().cast(),
-        null_mut()
-    ));
-    let device = persona::index_of(devices[0]);
+    let device = Owners::of_context(context).device;
     let platform = persona::platform_of(device);
     let (amd, intel) = (platform.contains("AMD"), platform.contains("Intel"));
     if flags & CL_MEM_USE_HOST_PTR != 0 && persona::is_gpu(device) && (amd || intel) {

@@ -17,6 +17,7 @@ mod host_memory;
 mod objects;
 mod peers;
 mod persona;
+mod pins;
 mod rules;
 
 use std::ffi::c_void;

@@ -9,6 +9,7 @@
 //! | `gpus N` | the first N devices are discrete GPUs, with UUIDs and PCI addresses |
 //! | `name TEXT`, `vendor NUMBER` | those GPUs' name and maker |
 //! | `pageable MICROSECONDS` | a read or write takes that much longer unless its context has mapped the memory |
+//! | `old-pages` | pins go stale as on a card; see `pins.rs` |
 //! | `most BYTES` | the largest allocation |
 //! | `shadow` | `USE_HOST_PTR` buffers are copies, brought into step only by maps |
 //! | `fussy` | rectangle commands give `CL_INVALID_VALUE` |
@@ -27,9 +28,10 @@ use opencl_sys::cl_icd::cl_icd_dispatch;
 use opencl_sys::*;
 
 use crate::commands::queue_info;
+use crate::host_memory::Owners;
 use crate::peers::amd_peers;
 use crate::rules::{count, setting};
-use crate::{Raw, answer, put};
+use crate::{Raw, answer, pins, put};
 
 const BROKEN_PLATFORM: Raw = std::ptr::without_provenance_mut(8);
 
@@ -119,7 +121,10 @@ pub fn create_buffer(context: Raw, flags: u64, len: usize, host: Raw, code: *mut
         flags ^= CL_MEM_USE_HOST_PTR | CL_MEM_COPY_HOST_PTR;
         count("shadows", 1);
     }
-    let mem = next!(clCreateBuffer(context, flags, len, host, code));
+    let owners = Owners::of_context(context);
+    let used = pins::look_up(owners, host as usize, len).0;
+    let mem = next!(clCreateBuffer(context, flags, len, used as Raw, code));
+    pins::note_created(mem, owners, host as usize, len);
     let mut all = SHADOWS.lock().unwrap();
     all.remove(&(mem as usize));
     all.extend(shadows.then_some((mem as usize, host as usize)));
@@ -203,7 +208,23 @@ extern "C" fn image_info(image: Raw, what: u32, room: usize, to: Raw, size: *mut
     }
 }
 
+extern "C" fn create_image(
+    context: Raw,
+    flags: u64,
+    format: *const cl_image_format,
+    shape: *const cl_image_desc,
+    host: Raw,
+    code: *mut i32,
+) -> Raw {
+    // Only a 2D image with a pitch is looked up, since its length is plain.
+    let len =
+        unsafe { shape.as_ref() }.map_or(0, |shape| shape.image_row_pitch * shape.image_height);
+    let host = pins::look_up(Owners::of_context(context), host as usize, len).0;
+    next!(clCreateImage(context, flags, format, shape, host as Raw, code))
+}
+
 pub fn install(table: &mut cl_icd_dispatch) {
+    table.clCreateImage = Some(create_image);
     table.clGetImageInfo = Some(image_info);
     table.clGetPlatformIDs = Some(platforms);
     table.clGetDeviceIDs = Some(devices);

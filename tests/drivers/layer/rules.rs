@@ -53,7 +53,12 @@ pub fn count(name: &'static str, change: i64) {
 pub extern "C" fn print_peaks() {
     let peaks = PEAKS.lock().unwrap();
     let levels = setting("mipmaps").map(|_| "levels");
-    for name in ["contexts", "queues", "mems", "code", "events", "maps"].into_iter().chain(levels) {
+    let pins = setting("old-pages").map(|_| ["pins", "on pins", "pinning", "device copies"]);
+    for name in ["contexts", "queues", "mems", "code", "events", "maps"]
+        .into_iter()
+        .chain(levels)
+        .chain(pins.into_iter().flatten())
+    {
         eprintln!("peak {name} {}", peaks.get(name).unwrap_or(&0));
     }
 }

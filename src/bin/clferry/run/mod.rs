@@ -10,7 +10,7 @@ use std::process::{Command, ExitCode};
 use std::{env, io};
 
 use anyhow::{Context, Result, anyhow};
-use clferry::untyped::layer::summary::{self, Counters, REASONS};
+use clferry::untyped::layer::summary::{self, Counters, REASONS, REFUSALS};
 use serde_json::json;
 
 use crate::output;
@@ -19,7 +19,8 @@ const LAYER: &str = "libclferry_layer.so";
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Take every call that can safely be taken, at any size and on any device; for testing
+    /// Take every call that can safely be taken and pin every range that recurs, at any size and on any
+    /// device; for testing
     #[arg(long)]
     always: bool,
     /// Print no summary
@@ -127,6 +128,8 @@ fn report(counters: &Counters<u64>) -> serde_json::Value {
     let reasons: Vec<_> = passed
         .map(|([calls, bytes], (reason, _))| json!({"reason": reason, "calls": calls, "bytes": bytes}))
         .collect();
+    let refusals = counters.refusals.iter().zip(REFUSALS).filter(|(count, _)| **count > 0);
+    let not_pinned: Vec<_> = refusals.map(|(_, (reason, _))| reason).collect();
     let [calls_passed, bytes_passed] = counters.all_passed();
     json!({
         "format": 1,
@@ -134,6 +137,9 @@ fn report(counters: &Counters<u64>) -> serde_json::Value {
         "calls_taken": counters.taken[0],
         "bytes_taken": counters.taken[1],
         "gb_per_s": counters.gb_per_s(),
+        "calls_pinned": counters.pinned[0],
+        "bytes_pinned": counters.pinned[1],
+        "not_pinned": not_pinned,
         "calls_passed": calls_passed,
         "bytes_passed": bytes_passed,
         "reasons": reasons,

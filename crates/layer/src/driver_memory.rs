@@ -1,7 +1,9 @@
-//! Knows which memory a driver has mapped or allocated. The driver reaches that at full speed already,
-//! and the CPU may not be able to reach it at all.
+//! Knows which memory a driver has mapped, allocated, or been given for a buffer. The driver reaches that at
+//! full speed already, the CPU may not be able to reach it at all, and a pin of ours must not lie over it.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::ops::Range;
 use std::ptr::null_mut;
 use std::sync::Mutex;
 
@@ -9,13 +11,17 @@ use opencl_sys::cl_icd::cl_icd_dispatch;
 use opencl_sys::*;
 
 use crate::traffic::Call;
-use crate::{Raw, engine, lock};
+use crate::{Raw, device, engine, lock, pins};
 
 /// For each start, the length of each mapping or SVM allocation there.
 static RANGES: Mutex<BTreeMap<usize, Vec<usize>>> = Mutex::new(BTreeMap::new());
 
+/// The start and end of the memory of each object with `CL_MEM_USE_HOST_PTR`, and how many objects have it.
+static WRAPPED: Mutex<BTreeMap<[usize; 2], usize>> = Mutex::new(BTreeMap::new());
+
 pub fn install(table: &mut cl_icd_dispatch) {
     table.clEnqueueMapBuffer = Some(clEnqueueMapBuffer);
+    table.clEnqueueMapImage = Some(clEnqueueMapImage);
     table.clEnqueueUnmapMemObject = Some(clEnqueueUnmapMemObject);
     table.clSVMAlloc = Some(clSVMAlloc);
     table.clSVMFree = Some(clSVMFree);
@@ -25,12 +31,43 @@ pub fn contains(context: Raw, device: Raw, address: usize) -> bool {
     is_mapped_or_svm(address) || is_intel_usm(context, device, address)
 }
 
+pub fn overlaps(bytes: &Range<usize>) -> bool {
+    let reaches = |(start, lengths): (&usize, &Vec<usize>)| {
+        lengths.iter().any(|len| start + len > bytes.start)
+    };
+    lock(&RANGES).range(..bytes.end).any(reaches)
+        || lock(&WRAPPED).range(..[bytes.end, 0]).any(|([_, end], _)| *end > bytes.start)
+}
+
+/// Lists the bytes from before `create` makes a memory object over them, until that object is destroyed.
+pub fn with_wrapping(bytes: Range<usize>, create: impl FnOnce() -> Raw) -> Raw {
+    unsafe extern "C" fn unlist(_: Raw, key: Raw) {
+        // SAFETY: it is the box from below, and this is called once.
+        let key = *unsafe { Box::from_raw(key.cast::<[usize; 2]>()) };
+        if let Entry::Occupied(mut objects) = lock(&WRAPPED).entry(key) {
+            *objects.get_mut() -= 1;
+            if *objects.get() == 0 {
+                objects.remove();
+            }
+        }
+    }
+    let key = [bytes.start, bytes.end];
+    *lock(&WRAPPED).entry(key).or_default() += 1;
+    let (mem, key) = (create(), Box::into_raw(Box::new(key)).cast());
+    if mem.is_null() {
+        unsafe { unlist(mem, key) };
+    } else {
+        next!(clSetMemObjectDestructorCallback(mem, Some(unlist), key));
+    }
+    mem
+}
+
 /// Intel's reads and writes take its unified shared memory for a host pointer, a device's own included.
 fn is_intel_usm(context: Raw, device: Raw, address: usize) -> bool {
     type GetInfo = unsafe extern "C" fn(Raw, usize, u32, usize, *mut u32, *mut usize) -> i32;
-    let platform = info!(clGetDeviceInfo(device, CL_DEVICE_PLATFORM) -> usize).unwrap_or(0);
+    let platform = device::platform(device).unwrap_or(null_mut());
     let name = c"clGetMemAllocInfoINTEL".as_ptr();
-    let function = next!(clGetExtensionFunctionAddressForPlatform(platform as Raw, name));
+    let function = next!(clGetExtensionFunctionAddressForPlatform(platform, name));
     // SAFETY: the extension gives the function this type, and null becomes `None`.
     let Some(get_info) = (unsafe { std::mem::transmute::<Raw, Option<GetInfo>>(function) }) else {
         return false;
@@ -84,6 +121,44 @@ unsafe extern "C" fn clEnqueueMapBuffer(
     add(start, size)
 }
 
+unsafe extern "C" fn clEnqueueMapImage(
+    queue: Raw,
+    image: Raw,
+    blocking: u32,
+    flags: u64,
+    origin: *const usize,
+    region: *const usize,
+    row_pitch: *mut usize,
+    slice_pitch: *mut usize,
+    count: u32,
+    wait_list: *const Raw,
+    event: *mut Raw,
+    code: *mut i32,
+) -> Raw {
+    let _call = Call::enter(queue);
+    let start = next!(clEnqueueMapImage(
+        queue,
+        image,
+        blocking,
+        flags,
+        origin,
+        region,
+        row_pitch,
+        slice_pitch,
+        count,
+        wait_list,
+        event,
+        code
+    ));
+    if start.is_null() {
+        return start;
+    }
+    let [_, height, depth] = unsafe { *region.cast::<[usize; 3]>() };
+    let [row, slice] =
+        [row_pitch, slice_pitch].map(|pitch| unsafe { pitch.as_ref() }.map_or(0, |pitch| *pitch));
+    add(start, (row * height).max(slice * depth))
+}
+
 unsafe extern "C" fn clEnqueueUnmapMemObject(
     queue: Raw,
     mem: Raw,
@@ -98,6 +173,7 @@ unsafe extern "C" fn clEnqueueUnmapMemObject(
 }
 
 unsafe extern "C" fn clSVMAlloc(context: Raw, flags: u64, size: usize, alignment: u32) -> Raw {
+    pins::end_stale();
     add(next!(clSVMAlloc(context, flags, size, alignment)), size)
 }
 

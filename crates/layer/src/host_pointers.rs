@@ -1,0 +1,183 @@
+//! Keeps stale pins from the calls that take a host pointer and are neither reads nor writes.
+
+use opencl_sys::cl_icd::cl_icd_dispatch;
+use opencl_sys::*;
+
+use crate::events::Event;
+use crate::pins::{self, HostRange};
+use crate::traffic::Call;
+use crate::{Raw, detour, driver_memory};
+
+pub fn install(table: &mut cl_icd_dispatch) {
+    table.clCreateImage2D = Some(clCreateImage2D);
+    table.clCreateImage3D = Some(clCreateImage3D);
+    table.clCreateImageWithProperties = Some(clCreateImageWithProperties);
+    table.clEnqueueSVMMemcpy = Some(clEnqueueSVMMemcpy);
+}
+
+/// Has the driver make a buffer or an image. `create` takes the host pointer.
+pub fn create(flags: u64, host: HostRange, create: impl FnOnce(Raw) -> Raw) -> Raw {
+    pins::end_stale();
+    let start = host.bytes.start as Raw;
+    if start.is_null() {
+        return create(start);
+    }
+    if flags & CL_MEM_USE_HOST_PTR != 0 {
+        return driver_memory::with_wrapping(host.bytes.clone(), || {
+            let _admission = pins::admit_for_wrapping(&host);
+            create(start)
+        });
+    }
+    if let Some(_admission) = pins::try_admit(&host, None) {
+        return create(start);
+    }
+    if flags & CL_MEM_COPY_HOST_PTR != 0
+        && host.moved > 0
+        && let Some(copy) = detour::allocate(host.moved)
+    {
+        unsafe { copy.as_mut_ptr().copy_from(start.cast(), host.moved) };
+        return create(copy.as_mut_ptr().cast());
+    }
+    let _admission = pins::admit(&host, None);
+    create(start)
+}
+
+/// All the memory that an image may be made of. `size` is its width, height and depth or layers.
+fn image_range(
+    host: Raw,
+    format: *const cl_image_format,
+    size: [usize; 3],
+    pitches: [usize; 2],
+) -> HostRange {
+    const LONGEST_PIXEL: usize = 16;
+    let pixel = unsafe { format.as_ref() }.and_then(pixel_size).unwrap_or(LONGEST_PIXEL);
+    let [width, height, depth] = size.map(|count| count.max(1));
+    let row = pitches[0].max(width.saturating_mul(pixel));
+    let len = pitches[1].max(row.saturating_mul(height)).saturating_mul(depth);
+    HostRange { moved: 0, ..HostRange::contiguous(host as usize, len) }
+}
+
+pub fn described_image_range(
+    host: Raw,
+    format: *const cl_image_format,
+    description: *const cl_image_desc,
+) -> HostRange {
+    let Some(image) = (unsafe { description.as_ref() }) else {
+        return HostRange::of_unknown_length(host as usize);
+    };
+    // The fields that an image's type does not use may hold anything.
+    let (height, depth) = match image.image_type {
+        CL_MEM_OBJECT_IMAGE3D => (image.image_height, image.image_depth),
+        CL_MEM_OBJECT_IMAGE2D_ARRAY => (image.image_height, image.image_array_size),
+        CL_MEM_OBJECT_IMAGE2D => (image.image_height, 1),
+        CL_MEM_OBJECT_IMAGE1D_ARRAY => (1, image.image_array_size),
+        _ => (1, 1),
+    };
+    let pitches = [image.image_row_pitch, image.image_slice_pitch];
+    image_range(host, format, [image.image_width, height, depth], pitches)
+}
+
+/// For the usual formats. The driver can be asked only once the image exists.
+pub fn pixel_size(format: &cl_image_format) -> Option<usize> {
+    let channels = match format.image_channel_order {
+        CL_R | CL_A | CL_INTENSITY | CL_LUMINANCE => 1,
+        CL_RG | CL_RA => 2,
+        CL_RGBA | CL_BGRA | CL_ARGB => 4,
+        _ => return None,
+    };
+    match format.image_channel_data_type {
+        CL_SNORM_INT8 | CL_UNORM_INT8 | CL_SIGNED_INT8 | CL_UNSIGNED_INT8 => Some(channels),
+        CL_SNORM_INT16 | CL_UNORM_INT16 | CL_SIGNED_INT16 | CL_UNSIGNED_INT16 | CL_HALF_FLOAT => {
+            Some(2 * channels)
+        }
+        CL_SIGNED_INT32 | CL_UNSIGNED_INT32 | CL_FLOAT => Some(4 * channels),
+        _ => None,
+    }
+}
+
+unsafe extern "C" fn clCreateImage2D(
+    context: Raw,
+    flags: u64,
+    format: *const cl_image_format,
+    width: usize,
+    height: usize,
+    row_pitch: usize,
+    host: Raw,
+    code: *mut i32,
+) -> Raw {
+    create(flags, image_range(host, format, [width, height, 1], [row_pitch, 0]), |host| {
+        next!(clCreateImage2D(context, flags, format, width, height, row_pitch, host, code))
+    })
+}
+
+unsafe extern "C" fn clCreateImage3D(
+    context: Raw,
+    flags: u64,
+    format: *const cl_image_format,
+    width: usize,
+    height: usize,
+    depth: usize,
+    row: usize,
+    slice: usize,
+    host: Raw,
+    code: *mut i32,
+) -> Raw {
+    create(flags, image_range(host, format, [width, height, depth], [row, slice]), |host| {
+        next!(clCreateImage3D(context, flags, format, width, height, depth, row, slice, host, code))
+    })
+}
+
+unsafe extern "C" fn clCreateImageWithProperties(
+    context: Raw,
+    properties: *const u64,
+    flags: u64,
+    format: *const cl_image_format,
+    description: *const cl_image_desc,
+    host: Raw,
+    code: *mut i32,
+) -> Raw {
+    create(flags, described_image_range(host, format, description), |host| {
+        next!(clCreateImageWithProperties(
+            context,
+            properties,
+            flags,
+            format,
+            description,
+            host,
+            code
+        ))
+    })
+}
+
+/// Either end may be ordinary host memory.
+unsafe extern "C" fn clEnqueueSVMMemcpy(
+    queue: Raw,
+    blocking: u32,
+    to: Raw,
+    from: *const std::ffi::c_void,
+    len: usize,
+    wait_count: u32,
+    wait_list: *const Raw,
+    event: *mut Raw,
+) -> i32 {
+    let ends = [to as usize, from as usize].map(|start| HostRange::contiguous(start, len));
+    let call = Call::enter_with(queue, if blocking == CL_FALSE { &ends } else { &[] });
+    // The second end must not wait for a pin that the first one holds.
+    let admissions = loop {
+        let first = pins::admit(&ends[0], call.target());
+        if let Some(second) = pins::try_admit(&ends[1], call.target()) {
+            break [first, second];
+        }
+        drop(first);
+        drop(pins::admit(&ends[1], call.target()));
+    };
+    let enqueue = |event| {
+        next!(clEnqueueSVMMemcpy(queue, blocking, to, from, len, wait_count, wait_list, event))
+    };
+    if blocking != CL_FALSE || !admissions.iter().any(pins::Admission::holds_pins) {
+        return enqueue(event);
+    }
+    Event::alongside(event, enqueue, |copied| {
+        admissions.into_iter().for_each(|admission| admission.last_until(copied.share()));
+    })
+}

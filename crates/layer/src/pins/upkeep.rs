@@ -1,0 +1,244 @@
+//! Takes pins from stage to stage. Each function gives up the table's lock before it calls the driver.
+
+use std::ops::Range;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, MutexGuard};
+use std::thread;
+use std::time::Duration;
+
+use clferry::untyped::layer::summary::Refusal;
+
+use super::table::{self, PendingCommand, Pin, Stage, Table};
+use super::target::MAX_BYTES;
+use super::watcher::{self, Watch};
+use super::wrapper::Wrapper;
+use super::{Target, background, price};
+use crate::{Raw, counters, driver_memory, objects};
+
+/// Begins a pin of `bytes`, for the call `id`, which must hold the result until its command has ended.
+pub fn watch(bytes: Range<usize>, target: Target, id: u64) -> Option<Arc<Wrapper>> {
+    let wrapper = Arc::new(Wrapper::new(target, bytes));
+    let bytes = &wrapper.bytes;
+    if driver_memory::overlaps(bytes) {
+        return None;
+    }
+    // Memory that has replaced a pin's unreported must be found out before it is registered.
+    for pin in &mut table::lock().pins {
+        pin.is_retired |= !pin.watch.verify(&(0..usize::MAX));
+    }
+    let watch =
+        Watch::begin(bytes).inspect_err(|&refusal| counters::count_refusal(refusal)).ok()??;
+
+    let mut table = table::lock();
+    if table.is_closed || table.has_another_call_on(bytes, id) || driver_memory::overlaps(bytes) {
+        return None;
+    }
+    let pin = Pin {
+        wrapper: wrapper.clone(),
+        watch,
+        stage: Stage::Marking,
+        is_retired: false,
+        markers: Vec::new(),
+        last_call: table.clock,
+        unpaid: price().of(bytes),
+    };
+    table.insert(pin, *MAX_BYTES);
+    drop(table);
+
+    let markers = objects::mark_queues_that_may_use(bytes);
+    let mut table = table::lock();
+    if let Some(at) = table.position(&wrapper).filter(|&at| table.pins[at].stage == Stage::Marking)
+    {
+        let pin = &mut table.pins[at];
+        pin.is_retired |= markers.is_none();
+        pin.markers.extend(markers.into_iter().flatten().map(Arc::new));
+        pin.stage = Stage::Watched;
+    }
+    background::wake();
+    Some(wrapper)
+}
+
+/// Makes a pin that is wanted, unless it must wait for earlier commands or pins. Returns whether it did.
+pub fn pin(wrapper: &Arc<Wrapper>) -> bool {
+    let table = table::lock();
+    let Some(at) = table.position(wrapper) else { return false };
+    let markers = table.pins[at].markers.clone();
+    drop(table);
+    if !markers.iter().all(|marker| marker.has_ended()) {
+        return false;
+    }
+
+    let mut table = table::lock();
+    let is_ready = |&at: &usize| {
+        let pin = &table.pins[at];
+        let is_wanted = pin.stage == Stage::Wanted && !pin.is_retired && !pin.watch.is_stale();
+        is_wanted && table.has_room_for(pin, *MAX_BYTES)
+    };
+    let Some(at) = table.position(wrapper).filter(is_ready) else { return false };
+    table.pins[at].stage = Stage::Pinning;
+    // The clones in `markers` keep the events until the lock is given up.
+    table.pins[at].markers.clear();
+    drop(table);
+
+    let is_made = wrapper.pin();
+    let mut table = table::lock();
+    let at = table.position(wrapper).expect("only this thread removes a pin that it is making");
+    if is_made {
+        table.pins[at].stage = Stage::Pinned;
+    } else {
+        table.pins.swap_remove(at);
+        counters::count_refusal(Refusal::Driver);
+    }
+    is_made
+}
+
+/// Ends a pin at once. No other thread may be pinning or unpinning it.
+pub fn end(mut table: MutexGuard<Table>, at: usize) {
+    let wrapper = table.pins[at].wrapper.clone();
+    table.pins[at].stage = Stage::Unpinning;
+    drop(table);
+    wrapper.unpin();
+    let mut table = table::lock();
+    let at = table.position(&wrapper).expect("only this thread removes a pin that it is ending");
+    let ended = table.pins.swap_remove(at);
+    drop(table);
+    drop(ended);
+}
+
+/// Ends a retired pin, unless that would harm commands which still use it. It waits only for another thread
+/// that is pinning or unpinning. Returns whether the pin is gone, or may be by now.
+pub fn try_to_end(table: MutexGuard<Table>, at: usize) -> bool {
+    let pin = &table.pins[at];
+    if matches!(pin.stage, Stage::Pinning | Stage::Unpinning) {
+        drop(table);
+        pause();
+        return true;
+    }
+    if !pin.is_known_to_driver() || pin.is_idle() || pin.wrapper.may_unpin_while_in_use() {
+        end(table, at);
+        return true;
+    }
+    let users: Vec<_> =
+        table.commands.iter().filter(|command| command.uses(&pin.wrapper)).cloned().collect();
+    drop(table);
+    // The latest is the likeliest not to have ended.
+    let have_ended = !users.is_empty() && users.iter().rev().all(|user| user.event.has_ended());
+    if have_ended {
+        forget(users);
+    }
+    have_ended
+}
+
+/// Ends all the retired pins that `is_meant` picks, as far as [`try_to_end`] can.
+pub fn end_retired(is_meant: impl Fn(&Pin) -> bool) {
+    let mut in_use = Vec::new();
+    loop {
+        let table = table::lock();
+        let is_left = |pin: &Pin| {
+            pin.is_retired && is_meant(pin) && !in_use.contains(&Arc::as_ptr(&pin.wrapper))
+        };
+        let Some(at) = table.pins.iter().position(is_left) else { return };
+        let wrapper = Arc::as_ptr(&table.pins[at].wrapper);
+        if !try_to_end(table, at) {
+            in_use.push(wrapper);
+        }
+    }
+}
+
+pub fn pause() {
+    thread::sleep(Duration::from_micros(50));
+}
+
+/// Takes commands that have ended out of the table, in whose order they must be.
+pub fn forget(ended: Vec<Arc<PendingCommand>>) {
+    let mut table = table::lock();
+    let mut from = 0;
+    let is_kept = |command: &Arc<PendingCommand>| {
+        // Another thread may have forgotten some of them already.
+        from += ended[from..].partition_point(|ended| ended.number < command.number);
+        ended.get(from).is_none_or(|ended| ended.number != command.number)
+    };
+    table.commands.retain(is_kept);
+    drop(table);
+}
+
+/// Forgets all commands that have ended. Their events would keep their queues and contexts alive.
+fn forget_all_that_have_ended() {
+    let mut commands = Vec::from(table::lock().commands.clone());
+    commands.retain(|command| command.event.has_ended());
+    forget(commands);
+}
+
+fn retire_stale() {
+    for pin in &mut table::lock().pins {
+        pin.is_retired |= pin.watch.is_stale();
+    }
+}
+
+/// The background thread's work. Returns whether there may be more of it.
+pub fn tend() -> bool {
+    forget_all_that_have_ended();
+    retire_stale();
+    // A buffer of the program's own over a pin's memory may use the pin unseen.
+    end_retired(|pin| pin.watch.is_stale() || !driver_memory::overlaps(pin.bytes()));
+    let is_wanted = |pin: &&Pin| pin.stage == Stage::Wanted && pin.wrapper.may_pin_between_calls();
+    let wanted: Vec<_> =
+        table::lock().pins.iter().filter(is_wanted).map(|pin| pin.wrapper.clone()).collect();
+    for wrapper in wanted {
+        pin(&wrapper);
+    }
+    !table::lock().pins.is_empty()
+}
+
+/// Ends stale pins before any call at all, since memory that the driver allocates for itself may come to lie
+/// at their addresses. It costs two loads while no watched memory has changed.
+///
+/// Pins that are mapped are left to the background. A driver's callback may be the caller, and the wait for an
+/// unmap might need its thread.
+pub fn end_stale() {
+    static SEEN: AtomicU64 = AtomicU64::new(0);
+
+    if watcher::changes() == SEEN.load(SeqCst) || watcher::is_forked() {
+        return;
+    }
+    let changes = watcher::changes();
+    watcher::catch_up();
+    retire_stale();
+    let is_urgent = |pin: &Pin| pin.watch.is_stale() && !pin.wrapper.may_unpin_while_in_use();
+    end_retired(is_urgent);
+    if !table::lock().pins.iter().any(is_urgent) {
+        SEEN.store(changes, SeqCst);
+    }
+}
+
+/// Lets go of everything that would keep a context alive. A pin that another context is using lasts until
+/// that context's commands have ended.
+pub fn forget_context(context: Raw) {
+    if watcher::is_forked() {
+        return;
+    }
+    let is_its_own = |pin: &Pin| pin.wrapper.target.context == context as usize;
+    let mut table = table::lock();
+    for pin in table.pins.iter_mut().filter(|pin| is_its_own(pin)) {
+        pin.is_retired = true;
+    }
+    table.histories.remove(&(context as usize));
+    drop(table);
+    forget_all_that_have_ended();
+    end_retired(is_its_own);
+    background::wake();
+}
+
+/// Ends all pins for good, once the program can hand the driver a host pointer that no layer sees.
+pub fn close() {
+    if watcher::is_forked() {
+        return;
+    }
+    let mut table = table::lock();
+    table.is_closed = true;
+    table.pins.iter_mut().for_each(|pin| pin.is_retired = true);
+    drop(table);
+    end_retired(|_| true);
+    background::wake();
+}
