@@ -161,11 +161,15 @@ int main(int argc, char **argv) {
         for (int j = 0; j < 4; j++) halves[i].edges[j / 2][j % 2] = is_pinned ? allocate_pinned_row(&halves[i]) : allocate(1);
     }
 
-    /* The first step pays for the drivers' own start. */
+    /* The first step pays for the drivers' own start, and is left out of the times. */
     step_halves(halves, 0);
+    const int warm_up = 1 + steps / 10;
     const double began = microseconds();
-    for (int step = 1; step < steps; step++) step_halves(halves, step % 2);
-    const double step_time = (microseconds() - began) / (steps - 1);
+    for (int step = 1; step < warm_up; step++) step_halves(halves, step % 2);
+    const double warm = microseconds();
+    for (int step = warm_up; step < steps; step++) step_halves(halves, step % 2);
+    const double ended = microseconds();
+    printf("%.1f us a step, and %.1f after the first tenth\n", (ended - began) / (steps - 1), (ended - warm) / (steps - warm_up));
 
     const struct part whole = make_part(devices[0], 0, 2 * ROWS);
     for (int step = 0; step < steps; step++) step_whole(&whole, step % 2);
@@ -174,7 +178,7 @@ int main(int argc, char **argv) {
     for (int i = 0; i < 2; i++) download(&halves[i], (steps - 1) % 2, found + i * ROWS * width);
     size_t wrong = 0;
     for (size_t i = 0; i < 2 * ROWS * width; i++) wrong += found[i] != expected[i];
-    printf("%.1f us a step with halos of %d KiB; %zu cells differ from those of one context\n", step_time, kib, wrong);
+    printf("%zu cells differ from those of one context\n", wrong);
     free(expected), free(found);
     return wrong == 0 ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -3,12 +3,13 @@
  *
  *     cc -O2 plain_transfers.c -lOpenCL && ./a.out && clferry run -- ./a.out
  *
- * Each work is timed on the same pageable memory again and again, on memory that is mapped anew for each call, and on
- * memory that the program has pinned. Its argument is the most MiB that it moves at once, 384 by default.
+ * Each work is timed on the same pageable memory again and again, and on memory that is mapped anew for each call. It
+ * is also timed past the loader and any layer: on memory that the program has pinned, and on new memory. The
+ * argument is the most MiB that it moves at once, 384 by default.
  */
 #define _DEFAULT_SOURCE
 #define CL_TARGET_OPENCL_VERSION 120
-#include <CL/cl.h>
+#include <CL/cl_icd.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -24,6 +25,12 @@ static size_t most, size, region[3] = {6000, 1, 1};
 /* The memory of the calls that are being timed, and the pairs that it is taken from. */
 static unsigned char *sent, *received, *pageable[2], *pinned[2];
 
+/* The calls as the loader offers them, and as the driver does. Every OpenCL object begins with the driver's table. */
+static const cl_icd_dispatch LOADER = {.clEnqueueWriteBuffer = clEnqueueWriteBuffer, .clEnqueueReadBuffer = clEnqueueReadBuffer,
+                                       .clEnqueueWriteImage = clEnqueueWriteImage, .clEnqueueReadImage = clEnqueueReadImage};
+#define DRIVER (**(const cl_icd_dispatch **)queues[0])
+static const cl_icd_dispatch *api;
+
 static void check(cl_int code) {
     if (code == CL_SUCCESS) return;
     fprintf(stderr, "OpenCL gave the error %d\n", code);
@@ -31,24 +38,24 @@ static void check(cl_int code) {
 }
 
 static void write_buffer(void) {
-    check(clEnqueueWriteBuffer(queues[0], buffers[0], CL_TRUE, 0, size, sent, 0, NULL, NULL));
+    check(api->clEnqueueWriteBuffer(queues[0], buffers[0], CL_TRUE, 0, size, sent, 0, NULL, NULL));
 }
 
 static void read_buffer(void) {
-    check(clEnqueueReadBuffer(queues[0], buffers[0], CL_TRUE, 0, size, received, 0, NULL, NULL));
+    check(api->clEnqueueReadBuffer(queues[0], buffers[0], CL_TRUE, 0, size, received, 0, NULL, NULL));
 }
 
 static void write_image(void) {
-    check(clEnqueueWriteImage(queues[0], image, CL_TRUE, (size_t[3]){0}, region, 0, 0, sent, 0, NULL, NULL));
+    check(api->clEnqueueWriteImage(queues[0], image, CL_TRUE, (size_t[3]){0}, region, 0, 0, sent, 0, NULL, NULL));
 }
 
 static void read_image(void) {
-    check(clEnqueueReadImage(queues[0], image, CL_TRUE, (size_t[3]){0}, region, 0, 0, received, 0, NULL, NULL));
+    check(api->clEnqueueReadImage(queues[0], image, CL_TRUE, (size_t[3]){0}, region, 0, 0, received, 0, NULL, NULL));
 }
 
 static void both_ways_at_once(void) {
-    check(clEnqueueReadBuffer(queues[0], buffers[0], CL_FALSE, 0, size, received, 0, NULL, NULL));
-    check(clEnqueueWriteBuffer(queues[1], buffers[1], CL_FALSE, 0, size, sent, 0, NULL, NULL));
+    check(api->clEnqueueReadBuffer(queues[0], buffers[0], CL_FALSE, 0, size, received, 0, NULL, NULL));
+    check(api->clEnqueueWriteBuffer(queues[1], buffers[1], CL_FALSE, 0, size, sent, 0, NULL, NULL));
     check(clFinish(queues[1]));
 }
 
@@ -58,11 +65,21 @@ static double microseconds(void) {
     return now.tv_sec * 1e6 + now.tv_nsec / 1e3;
 }
 
-static double time_of(void (*work)(void)) {
+static double time_of(const cl_icd_dispatch *calls, unsigned char *const pair[2], void (*work)(void)) {
+    api = calls, sent = pair[0], received = pair[1];
     const double began = microseconds();
     work();
     check(clFinish(queues[0]));
     return microseconds() - began;
+}
+
+static double time_on_new_memory(const cl_icd_dispatch *calls, void (*work)(void)) {
+    unsigned char *memory = mmap(NULL, 2 * size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+    check(memory == MAP_FAILED ? CL_OUT_OF_HOST_MEMORY : CL_SUCCESS);
+    memcpy(memory, pageable[0], size);
+    const double time = time_of(calls, (unsigned char *[]){memory, memory + size}, work);
+    munmap(memory, 2 * size);
+    return time;
 }
 
 static int compare(const void *a, const void *b) {
@@ -74,30 +91,34 @@ static int rounds(void) {
     return fitting < 15 ? 15 : fitting > MOST_ROUNDS ? MOST_ROUNDS : (int)fitting;
 }
 
-static double median_on(unsigned char *const pair[2], void (*work)(void)) {
-    double times[MOST_ROUNDS];
-    sent = pair[0], received = pair[1];
-    for (int round = 0; round < rounds(); round++) times[round] = time_of(work);
-    qsort(times, rounds(), sizeof *times, compare);
-    return times[rounds() / 2];
-}
-
-/* A mean shows what a median would hide: a cost that only some calls pay. */
-static double mean_on_new_memory(void (*work)(void)) {
-    double sum = 0;
+/* The median times of the work through the loader on pageable memory, and in the driver on `other`. */
+static void time_in_turns(unsigned char *const other[2], void (*work)(void), double medians[2]) {
+    double times[2][MOST_ROUNDS];
     for (int round = 0; round < rounds(); round++) {
-        sent = mmap(NULL, 2 * size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
-        check(sent == MAP_FAILED ? CL_OUT_OF_HOST_MEMORY : CL_SUCCESS);
-        received = memcpy(sent, pageable[0], size), received += size;
-        sum += time_of(work);
-        munmap(sent, 2 * size);
+        times[0][round] = time_of(&LOADER, pageable, work);
+        times[1][round] = time_of(&DRIVER, other, work);
     }
-    return sum / rounds();
+    for (int i = 0; i < 2; i++) {
+        qsort(times[i], rounds(), sizeof(double), compare);
+        medians[i] = times[i][rounds() / 2];
+    }
 }
 
 static void print_row(const char *name, void (*work)(void)) {
-    const double same = median_on(pageable, work), anew = mean_on_new_memory(work);
-    printf("%-14s %9zu %10.1f %10.1f %10.1f\n", name, size >> 10, same, anew, median_on(pinned, work));
+    /* For new memory a mean shows what a median would hide: a cost that only some calls pay. */
+    double medians[2], means[2] = {0, 0};
+    time_in_turns(pinned, work, medians);
+    for (int round = 0; round < 2 * rounds(); round++) {
+        means[round % 2] += time_on_new_memory(round % 2 ? &DRIVER : &LOADER, work) / rounds();
+    }
+    printf("%-14s %9zu %12.1f %12.1f %12.1f %12.1f\n", name, size >> 10, medians[0], medians[1], means[0], means[1]);
+}
+
+/* What the loader and its layers add to the work. */
+static double overhead(void (*work)(void)) {
+    double medians[2];
+    time_in_turns(pageable, work, medians);
+    return medians[0] - medians[1];
 }
 
 static void time_both(const char *up, void (*upload)(void), const char *down, void (*download)(void)) {
@@ -111,7 +132,7 @@ static void time_both(const char *up, void (*upload)(void), const char *down, vo
 
 /* The driver refuses these at once, so they show what the layer itself costs. */
 static void a_thousand_calls(void) {
-    for (int i = 0; i < 1000; i++) clEnqueueReadBuffer(queues[0], buffers[0], CL_TRUE, 0, 1, NULL, 0, NULL, NULL);
+    for (int i = 0; i < 1000; i++) api->clEnqueueReadBuffer(queues[0], buffers[0], CL_TRUE, 0, 1, NULL, 0, NULL, NULL);
 }
 
 int main(int argc, char **argv) {
@@ -146,11 +167,15 @@ int main(int argc, char **argv) {
     check(code);
 
     /* The short calls come first, since a pin of the longer ranges would serve them too. */
-    printf("%-14s %9s %10s %10s %10s\n", "work", "KiB", "same us", "new us", "pinned us");
+    printf("%-14s %9s %12s %12s %12s %12s\n", "microseconds", "KiB", "same", "pinned", "new", "new, driver");
     for (size = 4 << 10; size <= most; size *= 4) time_both("up", write_buffer, "down", read_buffer);
     for (size = 5 * MIB / 2; size <= most; size *= 8) print_row("not blocking", both_ways_at_once);
     size = region[0] * region[1] * 16;
     time_both("image up", write_image, "image down", read_image);
-    printf("a call that is passed on: %.0f ns\n", median_on(pageable, a_thousand_calls));
+    for (size = 256 << 10; size <= most; size *= 32) {
+        printf("the loader adds %.2f us to a read of %zu KiB\n", overhead(read_buffer), size >> 10);
+    }
+    size = 1;
+    printf("the loader adds %.0f ns to a call that the driver refuses\n", overhead(a_thousand_calls));
     return EXIT_SUCCESS;
 }

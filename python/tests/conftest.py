@@ -1,6 +1,7 @@
 """Two contexts on the first and the last OpenCL device, and ways to hold their queues back."""
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
@@ -13,6 +14,7 @@ os.environ.setdefault("POCL_DEVICES", "pthread pthread")
 import numpy as np
 import pyopencl as cl
 import pytest
+from running import CLFERRY, run
 
 needs_gpu = pytest.mark.skipif(
     "all(device.cuda_ordinal is None for device in __import__('clferry').devices())",
@@ -73,3 +75,16 @@ def run_script(code, folder):
     )
     assert (done.returncode, done.stderr) == (0, "")
     return done.stdout
+
+
+@pytest.fixture
+def under(tmp_path):
+    """Runs a command under the layer, and gives its result and the report."""
+
+    def run_under(*arguments, **variables):
+        done = run(CLFERRY, "run", "--report", tmp_path / "report", *arguments, **variables)
+        assert done.returncode == 0, done.stderr
+        report = json.loads((tmp_path / "report").read_text())
+        return done, report | {one["reason"]: one["calls"] for one in report["reasons"]}
+
+    return run_under

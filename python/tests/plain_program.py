@@ -1,5 +1,6 @@
 """PyOpenCL programs that know nothing of clferry. Each prints all that it can observe."""
 
+import ctypes
 import gc
 import hashlib
 import itertools
@@ -251,5 +252,13 @@ def linked(queue):
     show(clferry.to_host(y[1::2]))
 
 
+def open_userfaultfd():
+    number, user_mode_only = {"x86_64": 323, "aarch64": 282}[os.uname().machine], 1
+    ctypes.CDLL(None).syscall(number, user_mode_only)
+
+
 if __name__ == "__main__":
+    # The layer pins nothing in such a program, and so takes calls that recur too.
+    if "--unpinned" in sys.argv:
+        open_userfaultfd()
     globals()[sys.argv[1]](make_queues()[0])

@@ -19,6 +19,9 @@
 
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
+/* `malloc` grows the heap by this much at once, and so leaves its end alone. It maps a longer block by itself. */
+#define HEAP (128 * MIB)
+
 static struct side sides[2];
 
 /* A MiB pays for its pin with 11 calls, so the last five of these are on pinned memory. */
@@ -36,7 +39,7 @@ static void pin_by_hand(const struct side *side, unsigned char *host, size_t len
 /* Ways in which a MiB of memory is got, and then gets new pages at the same address. */
 static int file;
 static unsigned char *anonymous(void) { return allocate(MIB); }
-static unsigned char *from_malloc(void) { return malloc(MIB); }
+static unsigned char *from_malloc(void) { return malloc(2 * HEAP); }
 static unsigned char *from_brk(void) {
     REQUIRE(sbrk(-(uintptr_t)sbrk(0) % PAGE) != (void *)-1);
     return sbrk(MIB);
@@ -49,27 +52,29 @@ static unsigned char *from_file(int flags) {
 static unsigned char *private_file(void) { return from_file(MAP_PRIVATE); }
 static unsigned char *shared_file(void) { return from_file(MAP_SHARED); }
 
-static void map_over(unsigned char *at) { REQUIRE(map_at(at, MIB, MAP_PRIVATE | MAP_FIXED) == at); }
-static void map_over_a_page(unsigned char *at) { REQUIRE(map_at(at + 3 * PAGE, PAGE, MAP_PRIVATE | MAP_FIXED)); }
-static void unmap(unsigned char *at) { munmap(at, MIB), map_over(at); }
-static void discard(unsigned char *at) { REQUIRE(madvise(at + PAGE, PAGE, MADV_DONTNEED) == 0); }
-static void remap(unsigned char *from, unsigned char *to) {
-    REQUIRE(mremap(from, MIB, MIB, MREMAP_MAYMOVE | MREMAP_FIXED, to) == to);
+static unsigned char *map_over(unsigned char *at) { return map_at(at, MIB, MAP_PRIVATE | MAP_FIXED); }
+static unsigned char *map_over_a_page(unsigned char *at) {
+    return map_at(at + 3 * PAGE, PAGE, MAP_PRIVATE | MAP_FIXED) - 3 * PAGE;
 }
-static void move_away(unsigned char *at) { remap(at, allocate(MIB)), map_over(at); }
-static void move_onto(unsigned char *at) { remap(allocate(MIB), at); }
-static void free_and_malloc(unsigned char *at) { free(at), REQUIRE(malloc(MIB)); }
-static void shrink_heap(unsigned char *at) { REQUIRE(brk(at) == 0 && sbrk(MIB) == at); }
-static void truncate_file(unsigned char *at) { REQUIRE(at && ftruncate(file, 0) == 0 && ftruncate(file, MIB) == 0); }
-static void attach_over(unsigned char *at) {
+static unsigned char *unmap(unsigned char *at) { return munmap(at, MIB) ? NULL : map_over(at); }
+static unsigned char *discard(unsigned char *at) { return madvise(at + PAGE, PAGE, MADV_DONTNEED) ? NULL : at; }
+static unsigned char *move_onto(unsigned char *at) { return mremap(allocate(MIB), MIB, MIB, MREMAP_MAYMOVE | MREMAP_FIXED, at); }
+static unsigned char *move_away(unsigned char *at) {
+    return mremap(at, MIB, MIB, MREMAP_MAYMOVE | MREMAP_FIXED, allocate(MIB)) == MAP_FAILED ? NULL : map_over(at);
+}
+static unsigned char *free_and_malloc(unsigned char *at) { return free(at), from_malloc(); }
+static unsigned char *shrink_heap(unsigned char *at) { return brk(at) ? NULL : sbrk(MIB); }
+static unsigned char *truncate_file(unsigned char *at) { return ftruncate(file, 0) || ftruncate(file, MIB) ? NULL : at; }
+static unsigned char *attach_over(unsigned char *at) {
     const int segment = shmget(IPC_PRIVATE, MIB, 0600);
-    REQUIRE(shmat(segment, at, SHM_REMAP) == at && shmctl(segment, IPC_RMID, NULL) == 0);
+    unsigned char *attached = shmat(segment, at, SHM_REMAP);
+    return shmctl(segment, IPC_RMID, NULL) ? NULL : attached;
 }
 
 static const struct way {
     const char *name;
     unsigned char *(*get)(void);
-    void (*replace)(unsigned char *);
+    unsigned char *(*replace)(unsigned char *);
 } WAYS[] = {
     {"munmap", anonymous, unmap},          {"mmap", anonymous, map_over},
     {"page", anonymous, map_over_a_page},  {"madvise", anonymous, discard},
@@ -99,11 +104,9 @@ static int calls_right(const struct side *side, int call, unsigned char *host, s
 static void replace_after(void (*pin)(const struct side *, unsigned char *, size_t)) {
     for (const struct way *way = WAYS; way < WAYS + COUNT(WAYS); way++) {
         for (int call = 0; call < CALLS; call++) {
-            unsigned char *host = way->get(), resident;
+            unsigned char *host = way->get();
             pin(sides, host, MIB);
-            way->replace(host);
-            /* Another thread may have taken the address that `free` gave back. */
-            if (way->get == from_malloc && mincore(host - (uintptr_t)host % PAGE, PAGE, &resident) != 0) continue;
+            host = way->replace(host);
             if (!calls_right(sides, call, host, MIB)) printf("%s %d\n", way->name, call);
         }
     }
@@ -165,6 +168,13 @@ static void parts(void) {
     REQUIRE(mremap(host, 4 * MIB, 8 * MIB, MREMAP_MAYMOVE) != MAP_FAILED);
 }
 
+/* A longer range takes over from a pin that calls keep busy without a pause. */
+static void growing(void) {
+    unsigned char *host = allocate(MIB);
+    for (int round = 0; round < 40; round++) move_now(sides, UP, LINEAR, host, MIB / 2);
+    for (int round = 0; round < 40; round++) move_now(sides, UP, LINEAR, host, MIB);
+}
+
 /* The rows of a rectangle lie far apart, and the bytes between them stay as they are. */
 static void far_rows(void) {
     unsigned char *host = allocate(MIB);
@@ -190,7 +200,7 @@ static void many_ranges(void) {
 static void allocated_anew(void) {
     unsigned char *host = allocate(MIB);
     for (int round = 0; round < 300; round++) {
-        map_over(host);
+        REQUIRE(map_over(host));
         for (int i = 0; i < 2; i++) move_now(sides, UP, LINEAR, host, MIB);
     }
 }
@@ -274,7 +284,7 @@ static void in_a_container(void) {
     REQUIRE(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 && prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter) == 0);
     unsigned char *host = allocate(MIB);
     recur(sides, host, MIB);
-    unmap(host);
+    REQUIRE(unmap(host));
     REQUIRE(moves_right(sides, UP, LINEAR, host, MIB, CL_TRUE));
 }
 
@@ -294,15 +304,14 @@ int main(int argc, char **argv) {
         void (*run)(void);
     } cases[] = {
         CASE(replaced), CASE(replaced_under_a_pin_by_hand), CASE(half_replaced), CASE(shapes), CASE(parts),
-        CASE(far_rows), CASE(many_ranges), CASE(allocated_anew), CASE(released_contexts),
+        CASE(growing), CASE(far_rows), CASE(many_ranges), CASE(allocated_anew), CASE(released_contexts),
         CASE(released_under_another_context), CASE(never_blocking), CASE(forked), CASE(signalled),
         CASE(own_userfaultfd), CASE(in_a_container), CASE(wrapped_by_the_program),
     };
     sigset_t only;
     sigemptyset(&only), sigaddset(&only, SIGUSR1);
     pthread_sigmask(SIG_BLOCK, &only, NULL);
-    /* With these, `malloc` maps each MiB by itself, and leaves the end of the heap alone. */
-    mallopt(M_MMAP_THRESHOLD, MIB / 2), mallopt(M_TOP_PAD, 256 * MIB), mallopt(M_TRIM_THRESHOLD, -1);
+    mallopt(M_TOP_PAD, HEAP), mallopt(M_TRIM_THRESHOLD, -1);
     for (int i = 0; i < 2; i++) sides[i] = make_side(make_context(i));
     for (size_t i = 0; i < COUNT(cases); i++) {
         if (argc == 2 && strcmp(argv[1], cases[i].name) == 0) {

@@ -1,7 +1,7 @@
 """`clferry run` and its layer, as the wheel installs them."""
 
+import functools
 import json
-import os
 import re
 import select
 import shutil
@@ -11,30 +11,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from running import CLFERRY, beneath, run
 
-CLFERRY = shutil.which("clferry", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
 PROGRAM = [sys.executable, str(Path(__file__).with_name("plain_program.py"))]
 EXAMPLE = Path(__file__).parents[2] / "examples/c/plain_transfers.c"
-
-
-def run(*command, **variables):
-    environment = os.environ | variables
-    return subprocess.run(
-        command, env=environment, capture_output=True, text=True, timeout=60, check=False
-    )
-
-
-@pytest.fixture
-def under(tmp_path):
-    """Runs a command under the layer, and gives its result and the report."""
-
-    def run_under(*arguments, **variables):
-        done = run(CLFERRY, "run", "--report", tmp_path / "report", *arguments, **variables)
-        assert done.returncode == 0, done.stderr
-        report = json.loads((tmp_path / "report").read_text())
-        return done, report | {one["reason"]: one["calls"] for one in report["reasons"]}
-
-    return run_under
 
 
 @pytest.fixture(scope="module")
@@ -45,12 +25,7 @@ def c_program(tmp_path_factory):
     return built
 
 
-def beneath(orders):
-    """The variables that put the test layer between ours and the driver."""
-    path = os.environ.get("TEST_LAYER_PATH") or pytest.skip("scripts/python sets TEST_LAYER_PATH")
-    return {"OPENCL_LAYERS": path, "TEST_LAYER": orders}
-
-
+@functools.cache
 def plain_output(name):
     done = run(*PROGRAM, name)
     assert done.returncode == 0 and done.stdout, done.stderr
@@ -71,9 +46,15 @@ def plain_output(name):
     ],
 )
 def test_a_program_cannot_tell(under, name, taken):
-    done, report = under("--always", *PROGRAM, name)
+    done, report = under("--always", *PROGRAM, name, "--unpinned")
     assert done.stdout == plain_output(name)
     assert report["calls_taken"] >= taken and "failure" not in report
+
+
+@pytest.mark.parametrize("name", ["shapes", "errors", "events", "two_threads"])
+def test_a_program_cannot_tell_that_its_memory_is_pinned(under, name):
+    done, report = under("--always", *PROGRAM, name)
+    assert done.stdout == plain_output(name) and report["calls_pinned"] > 0
 
 
 @pytest.mark.parametrize("persona", ["", "set gpus 2"])
@@ -81,7 +62,7 @@ def test_another_threads_command_never_runs_during_a_read(under, persona):
     # The delays widen the gaps between our chunks and between our markers. A GPU of an unknown
     # driver is given no barriers.
     orders = f"{persona}; delay ReadBuffer us=1000; delay Barrier us=2000"
-    done, report = under("--always", *PROGRAM, "two_threads", **beneath(orders))
+    done, report = under("--always", *PROGRAM, "two_threads", "--unpinned", **beneath(orders))
     assert set(done.stdout.split()) == {"0"}
     assert report["shared-queue"] > 0 and "failure" not in report
     assert report["calls_taken"] > 0 or persona
@@ -99,7 +80,7 @@ def test_another_threads_command_never_runs_during_a_read(under, persona):
 )
 def test_the_driver_makes_a_call_that_clferry_has_failed(under, call, nth):
     orders = f"fail clEnqueue{call} nth={nth}"
-    done, report = under("--always", *PROGRAM, "shapes", **beneath(orders))
+    done, report = under("--always", *PROGRAM, "shapes", "--unpinned", **beneath(orders))
     assert (done.stdout, report["failure"]) == (plain_output("shapes"), 1)
     assert f"clEnqueue{call}" in done.stderr
 
@@ -162,7 +143,7 @@ def test_contexts_and_buffers_go_when_the_program_releases_them(under, persona, 
 
 
 def test_a_relay_is_pointed_out_and_mapped_memory_is_left_alone(under):
-    done, report = under("--always", *PROGRAM, "relay")
+    done, report = under("--always", *PROGRAM, "relay", "--unpinned")
     assert (report["calls_taken"], report["calls_relayed"], report["pinned"]) == (4, 1, 1)
     assert "clferry_copy" in done.stderr
     assert under("--quiet", *PROGRAM, "relay")[0].stderr == ""

@@ -44,8 +44,12 @@ impl Command {
         let mut reason = Reason::StalePin;
         if is_programs && let Some(admitted) = &mut admission {
             if call.target().is_some_and(|to| admitted.count_use(&range, to, self.blocks())) {
-                counters::count_pinned(bytes);
-                return self.pass_on(admission, &call, request, &range, pass_on);
+                let code = self.pass_on(admission, &call, request, &range, pass_on);
+                match code {
+                    CL_SUCCESS => counters::count_pinned(bytes),
+                    _ => counters::count_passed(Reason::Unusual, bytes),
+                }
+                return code;
             }
             reason = match self.candidate(request) {
                 Err(reason) => reason,
@@ -98,8 +102,13 @@ impl Command {
             },
         };
         let host = range.bytes.start as Raw;
-        if self.blocks() == Blocking::Yes || !admission.holds_pins() {
+        if !admission.holds_pins() {
             return pass_on(self, host);
+        }
+        if self.blocks() == Blocking::Yes {
+            let code = pass_on(self, host);
+            admission.end_blocking_call();
+            return code;
         }
         let enqueue = |event| pass_on(Self { event, ..self }, host);
         Event::alongside(self.event, enqueue, |event| admission.last_until(event))

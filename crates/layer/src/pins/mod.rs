@@ -23,7 +23,7 @@ use std::sync::{Arc, LazyLock};
 use crate::events::Event;
 use crate::threshold::{self, Blocking};
 use history::Price;
-use table::{Entry, PendingCommand, Stage};
+use table::{Entry, PendingCommand, Pin, Stage, Table};
 use target::MAX_BYTES;
 pub use target::Target;
 pub use upkeep::{close, end_stale, forget_context};
@@ -90,7 +90,7 @@ pub fn admit(host: &HostRange, target: Option<&Target>) -> Admission {
             return admission;
         }
         let mut table = table::lock();
-        let is_safe_to_end = |table: &table::Table, at: usize| {
+        let is_safe_to_end = |table: &Table, at: usize| {
             let pin = &table.pins[at];
             pin.stage == Stage::Pinned && table.is_used_only_in_its_context(&pin.wrapper)
         };
@@ -108,7 +108,7 @@ pub fn admit(host: &HostRange, target: Option<&Target>) -> Admission {
 /// listed in `driver_memory` already, which keeps new pins off it.
 pub fn admit_for_wrapping(host: &HostRange) -> Admission {
     if !watcher::is_forked() {
-        let is_under = |pin: &table::Pin| overlap(pin.bytes(), &host.bytes);
+        let is_under = |pin: &Pin| overlap(pin.bytes(), &host.bytes);
         table::lock().pins.iter_mut().for_each(|pin| pin.is_retired |= is_under(pin));
         upkeep::end_retired(is_under);
     }
@@ -140,7 +140,11 @@ impl Admission {
             None if counts_towards_a_pin => {
                 let due = table.note_unpinned(host, target, target.largest_buffer.min(*MAX_BYTES));
                 drop(table);
-                entry.wrappers.extend(due.and_then(|due| upkeep::watch(due, *target, entry.id)));
+                if let Some(due) = due {
+                    // The neighbours that are due with the call's own bytes may be gone, or be of another kind.
+                    let ranges = [due, host.bytes.clone()];
+                    entry.wrappers.extend(upkeep::watch(&ranges, *target, entry.id));
+                }
                 false
             }
             None => false,
@@ -150,6 +154,18 @@ impl Admission {
     /// Whether a command that outlasts its call must be given to [`Self::last_until`].
     pub fn holds_pins(&self) -> bool {
         self.entry.as_ref().is_some_and(|entry| !entry.wrappers.is_empty())
+    }
+
+    /// Ends a call that has blocked. Such calls may follow each other so closely that the background never
+    /// finds their retired pins idle.
+    pub fn end_blocking_call(self) {
+        let Some(entry) = self.entry.as_ref().filter(|_| self.holds_pins()) else { return };
+        let is_held = |pin: &Pin| entry.wrappers.iter().any(|held| Arc::ptr_eq(held, &pin.wrapper));
+        let has_retired = table::lock().pins.iter().any(|pin| pin.is_retired && is_held(pin));
+        drop(self);
+        if has_retired {
+            upkeep::end_unwanted();
+        }
     }
 
     /// Keeps the pins until the event's command has ended.

@@ -16,20 +16,27 @@ use super::wrapper::Wrapper;
 use super::{Target, background, price};
 use crate::{Raw, counters, driver_memory, objects};
 
-/// Begins a pin of `bytes`, for the call `id`, which must hold the result until its command has ended.
-pub fn watch(bytes: Range<usize>, target: Target, id: u64) -> Option<Arc<Wrapper>> {
-    let wrapper = Arc::new(Wrapper::new(target, bytes));
-    let bytes = &wrapper.bytes;
-    if driver_memory::overlaps(bytes) {
-        return None;
-    }
+/// Begins a pin of the first range that can be watched. The call `id` must hold the result until its command
+/// has ended.
+pub fn watch(ranges: &[Range<usize>], target: Target, id: u64) -> Option<Arc<Wrapper>> {
     // Memory that has replaced a pin's unreported must be found out before it is registered.
     for pin in &mut table::lock().pins {
         pin.is_retired |= !pin.watch.verify(&(0..usize::MAX));
     }
-    let watch =
-        Watch::begin(bytes).inspect_err(|&refusal| counters::count_refusal(refusal)).ok()??;
+    let mut refusal = None;
+    for range in ranges.iter().filter(|range| !driver_memory::overlaps(range)) {
+        let wrapper = Arc::new(Wrapper::new(target, range.clone()));
+        match Watch::begin(&wrapper.bytes) {
+            Ok(watch) => return insert(wrapper, watch?, id),
+            Err(cause) => refusal = Some(cause),
+        }
+    }
+    counters::count_refusal(refusal?);
+    None
+}
 
+fn insert(wrapper: Arc<Wrapper>, watch: Watch, id: u64) -> Option<Arc<Wrapper>> {
+    let bytes = &wrapper.bytes;
     let mut table = table::lock();
     if table.is_closed || table.has_another_call_on(bytes, id) || driver_memory::overlaps(bytes) {
         return None;
@@ -176,12 +183,17 @@ fn retire_stale() {
     }
 }
 
-/// The background thread's work. Returns whether there may be more of it.
-pub fn tend() -> bool {
-    forget_all_that_have_ended();
+/// Ends the pins that are stale or retired, and that nothing uses.
+pub fn end_unwanted() {
     retire_stale();
     // A buffer of the program's own over a pin's memory may use the pin unseen.
     end_retired(|pin| pin.watch.is_stale() || !driver_memory::overlaps(pin.bytes()));
+}
+
+/// The background thread's work. Returns whether there may be more of it.
+pub fn tend() -> bool {
+    forget_all_that_have_ended();
+    end_unwanted();
     let is_wanted = |pin: &&Pin| pin.stage == Stage::Wanted && pin.wrapper.may_pin_between_calls();
     let wanted: Vec<_> =
         table::lock().pins.iter().filter(is_wanted).map(|pin| pin.wrapper.clone()).collect();
