@@ -108,8 +108,9 @@ static void print_row(const char *name, void (*work)(void)) {
     /* For new memory a mean shows what a median would hide: a cost that only some calls pay. */
     double medians[2], means[2] = {0, 0};
     time_in_turns(pinned, work, medians);
-    for (int round = 0; round < 2 * rounds(); round++) {
-        means[round % 2] += time_on_new_memory(round % 2 ? &DRIVER : &LOADER, work) / rounds();
+    const int count = size < 64 * MIB ? rounds() : 4;
+    for (int round = 0; round < 2 * count; round++) {
+        means[round % 2] += time_on_new_memory(round % 2 ? &DRIVER : &LOADER, work) / count;
     }
     printf("%-14s %9zu %12.1f %12.1f %12.1f %12.1f\n", name, size >> 10, medians[0], medians[1], means[0], means[1]);
 }
