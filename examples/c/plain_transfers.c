@@ -167,6 +167,10 @@ int main(int argc, char **argv) {
     image = clCreateImage(context, CL_MEM_READ_WRITE, &(cl_image_format){CL_RGBA, CL_FLOAT}, &shape, NULL, &code);
     check(code);
 
+    /* Drivers and layers start what they need at the first long calls. */
+    size = most < 64 * MIB ? most : 64 * MIB;
+    for (int i = 0; i < 4; i++) time_on_new_memory(&LOADER, i % 2 ? read_buffer : write_buffer);
+
     /* The short calls come first, since a pin of the longer ranges would serve them too. */
     printf("%-14s %9s %12s %12s %12s %12s\n", "microseconds", "KiB", "same", "pinned", "new", "new, driver");
     for (size = 4 << 10; size <= most; size *= 4) time_both("up", write_buffer, "down", read_buffer);

@@ -9,6 +9,7 @@
 #include <linux/userfaultfd.h>
 #include <malloc.h>
 #include <pthread.h>
+#include <semaphore.h>
 #include <signal.h>
 #include <stddef.h>
 #include <sys/ioctl.h>
@@ -130,6 +131,12 @@ static void half_replaced(void) {
             REQUIRE(map_at(half, MIB / 2, MAP_PRIVATE | MAP_FIXED) == half);
             if (!calls_right(&other, call, half, MIB / 2)) printf("call %d beside context %d\n", call, reader);
 
+            /* This call's length is only bounded, and its memory has nothing to do with the pin. */
+            const cl_image_desc layers = {CL_MEM_OBJECT_IMAGE1D_ARRAY, 4, .image_array_size = 4};
+            cl_mem array = clCreateImage(other.context, 0, &(cl_image_format){CL_RGBA, CL_UNSIGNED_INT8}, &layers, NULL, NULL);
+            static char lower[64];
+            CHECK(clEnqueueWriteImage(other.queue, array, CL_TRUE, (size_t[3]){0}, (size_t[]){4, 1, 1}, 16, 16, lower, 0, NULL, NULL));
+
             /* A write must send what the read before it brings, and neither may block. */
             cl_event second_gate = clCreateUserEvent(other.context, NULL);
             prepare(&other, DOWN, LINEAR, half, MIB / 2);
@@ -187,6 +194,105 @@ static void far_rows(void) {
         for (size_t row = 0; row < 255; row++) REQUIRE(!memcmp(host + (row + 1) * 4 * ROW + 7, sides->trusted + row * ROW, ROW));
         REQUIRE(host[6 * ROW] == round);
     }
+}
+
+/* A call of each shape starts in a pin and ends past it, while another context's read is pending on the pin. */
+static void overrun(void) {
+    for (int call = 0; call < 4 * SHAPES; call++) {
+        unsigned char *host = allocate(2 * MIB);
+        recur(sides, host, MIB);
+        cl_event gate = clCreateUserEvent(sides[1].context, NULL);
+        prepare(&sides[1], DOWN, LINEAR, host, MIB / 2);
+        move(&sides[1], DOWN, LINEAR, host, MIB / 2, CL_FALSE, gate, NULL);
+        REQUIRE(moves_right(sides, call % 2, call / 4, host + MIB / 2, MIB, call / 2 % 2));
+        CHECK(clSetUserEventStatus(gate, CL_COMPLETE));
+        REQUIRE(has_arrived(&sides[1], LINEAR, host, MIB / 2));
+    }
+}
+
+static sem_t called;
+
+static void CL_CALLBACK write_past_the_pin(cl_event event, cl_int status, void *host) {
+    REQUIRE(event && status == CL_COMPLETE);
+    move(sides, UP, LINEAR, (unsigned char *)host + MIB / 2, MIB, CL_FALSE, NULL, NULL);
+    sem_post(&called);
+}
+
+/* The driver is given one thread, which the callback keeps busy. */
+static void overrun_in_a_callback(void) {
+    unsigned char *host = allocate(2 * MIB);
+    fill(host, 2 * MIB);
+    recur(sides, host, MIB);
+    cl_event gate = clCreateUserEvent(sides->context, NULL), read;
+    move(sides, DOWN, LINEAR, sides->trusted, ROW, CL_FALSE, gate, &read);
+    sem_init(&called, 0, 0);
+    CHECK(clSetEventCallback(read, CL_COMPLETE, write_past_the_pin, host));
+    CHECK(clSetUserEventStatus(gate, CL_COMPLETE));
+    sem_wait(&called);
+    REQUIRE(has_arrived(sides, LINEAR, host + MIB / 2, MIB));
+}
+
+/* Longer writes follow a pin's, and one of them is always in flight. */
+static void pipeline(void) {
+    unsigned char *host = allocate(MIB);
+    for (int round = 0; round < 30; round++) move_now(sides, UP, LINEAR, host, MIB / 2);
+    cl_event gates[2] = {NULL, NULL}, writes[2];
+    for (int round = 0; round < 100; round++) {
+        const int now = round % 2, before = !now;
+        gates[now] = clCreateUserEvent(sides[1].context, NULL);
+        move(&sides[1], UP, LINEAR, host, MIB, CL_FALSE, gates[now], &writes[now]);
+        if (!gates[before]) continue;
+        CHECK(clSetUserEventStatus(gates[before], CL_COMPLETE));
+        CHECK(clWaitForEvents(1, &writes[before]));
+        usleep(1000);
+    }
+    CHECK(clSetUserEventStatus(gates[1], CL_COMPLETE));
+    CHECK(clFinish(sides[1].queue));
+}
+
+/* A read that was enqueued before any pin is still pending, in a queue that the program keeps or releases. */
+static void earlier_command(void) {
+    for (int releases = 0; releases < 2; releases++) {
+        unsigned char *host = allocate(2 * MIB);
+        const struct side side = make_side(sides[1].context);
+        cl_event gate = clCreateUserEvent(side.context, NULL), read;
+        move(&side, DOWN, IMAGE, host + MIB / 2, MIB, CL_FALSE, gate, &read);
+        if (releases) CHECK(clReleaseCommandQueue(side.queue));
+        recur(sides, host, MIB);
+        CHECK(clSetUserEventStatus(gate, CL_COMPLETE));
+        CHECK(clWaitForEvents(1, &read));
+    }
+}
+
+/* Pages have been discarded on both sides of ranges that then recur: a first half, and the rows of an image. */
+static void after_discards(void) {
+    unsigned char *all = allocate(8 * MIB);
+    const size_t origin[3] = {0}, pixels[3] = {ROW / 8, 1024, 1};
+    recur(sides, all, MIB);
+    REQUIRE(discard(all) && discard(all + 7 * MIB));
+    for (int round = 0; round < 11; round++) move_now(sides, UP, LINEAR, all + 2 * MIB, MIB);
+    for (int round = 0; round < 200; round++) {
+        move_now(sides, UP, LINEAR, all + 2 * MIB, MIB / 2);
+        CHECK(clEnqueueReadImage(sides->queue, sides->image, CL_TRUE, origin, pixels, ROW, 0, all + 4 * MIB, 0, NULL, NULL));
+    }
+}
+
+static int stops_discarding;
+
+static void *keep_discarding(void *memory) {
+    while (!__atomic_load_n(&stops_discarding, __ATOMIC_RELAXED)) REQUIRE(discard(memory));
+    return NULL;
+}
+
+/* Threads discard pages of the pin's mapping without a pause, until the calls have been made. */
+static void beside_discards(void) {
+    unsigned char *host = allocate(2 * MIB);
+    pthread_t threads[8];
+    recur(sides, host, MIB);
+    for (size_t i = 0; i < COUNT(threads); i++) pthread_create(&threads[i], NULL, keep_discarding, host + MIB);
+    for (int round = 0; round < 20; round++) REQUIRE(moves_right(sides, round % 2, LINEAR, host, PAGE, CL_TRUE));
+    __atomic_store_n(&stops_discarding, 1, __ATOMIC_RELAXED);
+    for (size_t i = 0; i < COUNT(threads); i++) pthread_join(threads[i], NULL);
 }
 
 static void many_ranges(void) {
@@ -304,7 +410,8 @@ int main(int argc, char **argv) {
         void (*run)(void);
     } cases[] = {
         CASE(replaced), CASE(replaced_under_a_pin_by_hand), CASE(half_replaced), CASE(shapes), CASE(parts),
-        CASE(growing), CASE(far_rows), CASE(many_ranges), CASE(allocated_anew), CASE(released_contexts),
+        CASE(growing), CASE(far_rows), CASE(overrun), CASE(overrun_in_a_callback), CASE(pipeline),
+        CASE(earlier_command), CASE(after_discards), CASE(beside_discards), CASE(many_ranges), CASE(allocated_anew), CASE(released_contexts),
         CASE(released_under_another_context), CASE(never_blocking), CASE(forked), CASE(signalled),
         CASE(own_userfaultfd), CASE(in_a_container), CASE(wrapped_by_the_program),
     };

@@ -56,8 +56,9 @@ def test_each_of_those_ways_and_calls_gives_wrong_bytes_under_a_pin_by_hand(buil
 @VENDORS
 def test_a_pending_command_keeps_its_part_of_a_pin_while_another_part_is_replaced(case, platform):
     report = case("half_replaced", platform)
-    # Only NVIDIA's pins cannot end under a command.
-    assert report["calls_pinned"] >= 17 * 5 and ("stale-pin" in report) == (platform == NVIDIA)
+    assert report["calls_pinned"] >= 17 * 4
+    # NVIDIA's pins cannot end under another context's command.
+    assert platform != NVIDIA or report["unpinning"] >= 6
 
 
 @pytest.mark.parametrize(
@@ -106,11 +107,33 @@ def test_a_pin_grows_with_its_calls_and_spans_the_gaps_of_a_rectangle(case):
     assert case("far_rows")["calls_pinned"] == 55
 
 
+@VENDORS
+def test_a_call_may_start_in_a_pin_and_end_past_it(case, platform):
+    assert case("overrun", platform)["pinning"] == 12
+
+
+def test_a_callback_does_not_wait_for_an_unmap(case, monkeypatch):
+    monkeypatch.setenv("POCL_MAX_PTHREAD_COUNT", "1")
+    assert case("overrun_in_a_callback", AMD)["unpinning"] == 1
+
+
+def test_a_longer_pin_takes_over_under_calls_that_are_always_in_flight(case):
+    assert case("pipeline")["pinning"] == 2
+
+
+def test_no_pin_is_made_under_a_command_that_was_enqueued_before_it(case):
+    assert case("earlier_command")["calls_pinned"] == 0
+
+
+def test_discards_nearby_neither_prevent_pins_nor_hold_calls_up(case):
+    assert case("after_discards")["calls_pinned"] >= 5 + 100 + 170
+    assert case("beside_discards")["calls_pinned"] >= 5
+
+
 def test_the_least_recently_used_pins_go_first(case):
-    # One range is used throughout. It would be pinned again if it had gone with the oldest.
+    # One range of the 701 is used throughout. It would be pinned again if it went with the oldest.
     report = case("many_ranges", NVIDIA, "--always")
-    assert report["pins"] == 512 and report["pinning"] in range(650, 702)
-    assert report["calls_pinned"] == report["pinning"] - 1 + 698
+    assert (report["pins"], report["pinning"]) == (512, 701)
 
 
 def test_memory_that_is_mapped_anew_for_each_step_is_not_pinned_again_and_again(case):

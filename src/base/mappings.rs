@@ -1,5 +1,7 @@
 //! Lists the process's private, writable memory, as Linux reports it.
 
+use std::fs::File;
+use std::io::{BufRead, BufReader};
 use std::ops::Range;
 
 /// One line of `/proc/self/maps`.
@@ -11,10 +13,12 @@ pub struct Mapping {
     pub is_anonymous: bool,
 }
 
-/// The mappings come in the order of their addresses. On other systems there are none.
-pub fn private_and_writable() -> Vec<Mapping> {
-    let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
-    String::from_utf8_lossy(&maps).lines().filter_map(parse).collect()
+/// The mappings come in the order of their addresses, and are read as they are asked for. On other systems
+/// there are none.
+pub fn private_and_writable() -> impl Iterator<Item = Mapping> {
+    let maps = File::open("/proc/self/maps").into_iter();
+    let lines = maps.flat_map(|maps| BufReader::new(maps).split(b'\n').map_while(Result::ok));
+    lines.filter_map(|line| parse(&String::from_utf8_lossy(&line)))
 }
 
 fn parse(line: &str) -> Option<Mapping> {

@@ -45,11 +45,7 @@ fn ordinary_memory() -> Vec<Range<usize>> {
     let join = |a: Range<usize>, b: Range<usize>| {
         if a.end == b.start { Ok(a.start..b.end) } else { Err((a, b)) }
     };
-    mappings::private_and_writable()
-        .into_iter()
-        .map(|mapping| mapping.bytes)
-        .coalesce(join)
-        .collect()
+    mappings::private_and_writable().map(|mapping| mapping.bytes).coalesce(join).collect()
 }
 
 impl Core {

@@ -60,8 +60,9 @@ pub struct Quirks {
     pub status_shows_failure: bool,
     /// It starts a command without a flush, which costs a microsecond.
     pub starts_unflushed: bool,
-    /// An app can still read and write a range of which only a part is pinned. ROCm looks up only the start
-    /// of a range, and Intel's source shows no check of its end.
+    /// An app can still read and write a linear range of which only a part is pinned. ROCm looks up only the
+    /// start of a range, and Intel's source shows no check of its end. NVIDIA takes such a range for pageable,
+    /// but refuses a rectangle or an image that starts in a pin and ends past it.
     pub pins_parts_safely: bool,
     /// How many of our barriers an app's queue should hold at once.
     pub max_barriers: Option<usize>,

@@ -29,10 +29,12 @@ pub trait PassOn: Fn(Command, Raw) -> i32 + Copy {}
 impl<T: Fn(Command, Raw) -> i32 + Copy> PassOn for T {}
 
 impl Command {
-    /// Makes the call, or passes it on. `request` is `None` if its arguments make no sense.
-    pub fn run(self, request: Option<Request>, host: Raw, pass_on: impl PassOn) -> i32 {
-        let range = request
-            .map_or(HostRange::of_unknown_length(host as usize), |request| request.host_range());
+    /// Makes the call, or passes it on. If the arguments make no request, they still bound its host memory.
+    pub fn run(self, request: Result<Request, HostRange>, pass_on: impl PassOn) -> i32 {
+        let (request, range) = match request {
+            Ok(request) => (Some(request), request.host_range()),
+            Err(bound) => (None, bound),
+        };
         let outlasting = if self.blocks() == Blocking::No { slice::from_ref(&range) } else { &[] };
         let call = Call::enter_with(self.queue, outlasting);
         let (is_programs, bytes) = (!engine::is_own_call(), request.map_or(0, |it| it.bytes()));
@@ -40,8 +42,8 @@ impl Command {
             relays::note(context, &request);
         }
 
-        let mut admission = pins::try_admit(&range, call.target());
-        let mut reason = Reason::StalePin;
+        let mut admission = pins::try_admit(&range, call.target(), self.blocks());
+        let mut reason = Reason::Unpinning;
         if is_programs && let Some(admitted) = &mut admission {
             if call.target().is_some_and(|to| admitted.count_use(&range, to, self.blocks())) {
                 let code = self.pass_on(admission, &call, request, &range, pass_on);
@@ -85,7 +87,7 @@ impl Command {
         Ok(request)
     }
 
-    /// Gives the driver the program's own call, unless a stale pin forces a detour.
+    /// Gives the driver the program's own call, unless a pin in its way forces a detour.
     fn pass_on(
         self,
         admission: Option<Admission>,
@@ -94,13 +96,14 @@ impl Command {
         range: &HostRange,
         pass_on: impl PassOn,
     ) -> i32 {
-        let admission = match admission.or_else(|| pins::try_admit(range, call.target())) {
-            Some(admission) => admission,
-            None => match request.and_then(|request| detour::run(self, request, pass_on)) {
-                Some(code) => return code,
-                None => pins::admit(range, call.target()),
-            },
-        };
+        let admission =
+            match admission.or_else(|| pins::try_admit(range, call.target(), self.blocks())) {
+                Some(admission) => admission,
+                None => match request.and_then(|request| detour::run(self, request, pass_on)) {
+                    Some(code) => return code,
+                    None => pins::admit(range, call.target()),
+                },
+            };
         let host = range.bytes.start as Raw;
         if !admission.holds_pins() {
             return pass_on(self, host);
@@ -111,7 +114,9 @@ impl Command {
             return code;
         }
         let enqueue = |event| pass_on(Self { event, ..self }, host);
-        Event::alongside(self.event, enqueue, |event| admission.last_until(event))
+        Event::alongside(self.event, enqueue, |event| {
+            admission.last_until(range, event, call.sequence())
+        })
     }
 
     pub fn properties(self) -> Option<u64> {

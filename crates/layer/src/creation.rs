@@ -103,7 +103,7 @@ unsafe extern "C" fn clCreateBuffer(
     code: *mut i32,
 ) -> Raw {
     let create = |flags, host: Raw, code| {
-        host_pointers::create(flags, HostRange::contiguous(host as usize, size), |host| {
+        host_pointers::create(flags, HostRange::linear(host as usize, size), |host| {
             next!(clCreateBuffer(context, flags, size, host, code))
         })
     };
@@ -120,7 +120,7 @@ unsafe extern "C" fn clCreateBufferWithProperties(
     code: *mut i32,
 ) -> Raw {
     let create = |flags, host: Raw, code| {
-        host_pointers::create(flags, HostRange::contiguous(host as usize, size), |host| {
+        host_pointers::create(flags, HostRange::linear(host as usize, size), |host| {
             next!(clCreateBufferWithProperties(context, properties, flags, size, host, code))
         })
     };

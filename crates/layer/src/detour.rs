@@ -1,6 +1,6 @@
-//! Keeps a call off a stale pin that cannot end yet, by giving the driver a copy of its memory.
+//! Keeps a call off a pin that would harm it and cannot end yet, by giving the driver a copy of its memory.
 //!
-//! The program has then replaced one part of a pinned range, while a command is pending on another. The call
+//! The program may have replaced one part of a pinned range, while a command is pending on another. The call
 //! cannot wait for that command, which may itself wait for an event that the program sets only later.
 
 use std::ops::Range;
@@ -13,6 +13,7 @@ use opencl_sys::*;
 use crate::command::{Command, PassOn};
 use crate::events::{self, Event};
 use crate::pins::{self, HostRange};
+use crate::threshold::Blocking;
 use crate::transfer::Request;
 use crate::{Raw, store};
 
@@ -23,7 +24,8 @@ pub fn allocate(len: usize) -> Option<MmapRaw> {
     loop {
         let len = len.checked_mul(1 << in_holes.len())?;
         let memory = MmapRaw::from(MmapOptions::new().len(len).map_anon().ok()?);
-        if pins::try_admit(&HostRange::contiguous(memory.as_ptr().addr(), len), None).is_some() {
+        let range = HostRange::linear(memory.as_ptr().addr(), len);
+        if pins::try_admit(&range, None, Blocking::No).is_some() {
             return Some(memory);
         }
         in_holes.push(memory);

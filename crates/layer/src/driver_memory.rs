@@ -16,8 +16,8 @@ use crate::{Raw, device, engine, lock, pins};
 /// For each start, the length of each mapping or SVM allocation there.
 static RANGES: Mutex<BTreeMap<usize, Vec<usize>>> = Mutex::new(BTreeMap::new());
 
-/// The start and end of the memory of each object with `CL_MEM_USE_HOST_PTR`, and how many objects have it.
-static WRAPPED: Mutex<BTreeMap<[usize; 2], usize>> = Mutex::new(BTreeMap::new());
+/// For each start and end, how many [`Listing`]s have them.
+static LISTED: Mutex<BTreeMap<[usize; 2], usize>> = Mutex::new(BTreeMap::new());
 
 pub fn install(table: &mut cl_icd_dispatch) {
     table.clEnqueueMapBuffer = Some(clEnqueueMapBuffer);
@@ -36,30 +36,38 @@ pub fn overlaps(bytes: &Range<usize>) -> bool {
         lengths.iter().any(|len| start + len > bytes.start)
     };
     lock(&RANGES).range(..bytes.end).any(reaches)
-        || lock(&WRAPPED).range(..[bytes.end, 0]).any(|([_, end], _)| *end > bytes.start)
+        || lock(&LISTED).range(..[bytes.end, 0]).any(|([_, end], _)| *end > bytes.start)
 }
 
-/// Lists the bytes from before `create` makes a memory object over them, until that object is destroyed.
-pub fn with_wrapping(bytes: Range<usize>, create: impl FnOnce() -> Raw) -> Raw {
-    unsafe extern "C" fn unlist(_: Raw, key: Raw) {
-        // SAFETY: it is the box from below, and this is called once.
-        let key = *unsafe { Box::from_raw(key.cast::<[usize; 2]>()) };
-        if let Entry::Occupied(mut objects) = lock(&WRAPPED).entry(key) {
-            *objects.get_mut() -= 1;
-            if *objects.get() == 0 {
-                objects.remove();
+/// Keeps new pins off some bytes, until it drops.
+pub struct Listing([usize; 2]);
+
+impl Listing {
+    pub fn new(bytes: Range<usize>) -> Self {
+        let key = [bytes.start, bytes.end];
+        *lock(&LISTED).entry(key).or_default() += 1;
+        Self(key)
+    }
+
+    pub fn last_as_long_as(self, mem: Raw) {
+        unsafe extern "C" fn unlist(_: Raw, listing: Raw) {
+            // SAFETY: it is the box from below, and a destructor is called once.
+            drop(unsafe { Box::from_raw(listing.cast::<Listing>()) });
+        }
+        let listing = Box::into_raw(Box::new(self)).cast();
+        next!(clSetMemObjectDestructorCallback(mem, Some(unlist), listing));
+    }
+}
+
+impl Drop for Listing {
+    fn drop(&mut self) {
+        if let Entry::Occupied(mut count) = lock(&LISTED).entry(self.0) {
+            *count.get_mut() -= 1;
+            if *count.get() == 0 {
+                count.remove();
             }
         }
     }
-    let key = [bytes.start, bytes.end];
-    *lock(&WRAPPED).entry(key).or_default() += 1;
-    let (mem, key) = (create(), Box::into_raw(Box::new(key)).cast());
-    if mem.is_null() {
-        unsafe { unlist(mem, key) };
-    } else {
-        next!(clSetMemObjectDestructorCallback(mem, Some(unlist), key));
-    }
-    mem
 }
 
 /// Intel's reads and writes take its unified shared memory for a host pointer, a device's own included.

@@ -5,6 +5,7 @@ use opencl_sys::*;
 
 use crate::events::Event;
 use crate::pins::{self, HostRange};
+use crate::threshold::Blocking;
 use crate::traffic::Call;
 use crate::{Raw, detour, driver_memory};
 
@@ -23,12 +24,15 @@ pub fn create(flags: u64, host: HostRange, create: impl FnOnce(Raw) -> Raw) -> R
         return create(start);
     }
     if flags & CL_MEM_USE_HOST_PTR != 0 {
-        return driver_memory::with_wrapping(host.bytes.clone(), || {
-            let _admission = pins::admit_for_wrapping(&host);
-            create(start)
-        });
+        let listing = driver_memory::Listing::new(host.bytes.clone());
+        let _admission = pins::admit_for_wrapping(&host);
+        let mem = create(start);
+        if !mem.is_null() {
+            listing.last_as_long_as(mem);
+        }
+        return mem;
     }
-    if let Some(_admission) = pins::try_admit(&host, None) {
+    if let Some(_admission) = pins::try_admit(&host, None, Blocking::No) {
         return create(start);
     }
     if flags & CL_MEM_COPY_HOST_PTR != 0
@@ -42,19 +46,26 @@ pub fn create(flags: u64, host: HostRange, create: impl FnOnce(Raw) -> Raw) -> R
     create(start)
 }
 
-/// All the memory that an image may be made of. `size` is its width, height and depth or layers.
+/// The most bytes that pixels can span. `size` is their width, height and depth or layers.
+pub fn image_len(pixel_size: Option<usize>, size: [usize; 3], pitches: [usize; 2]) -> usize {
+    const LONGEST_PIXEL: usize = 16;
+    let [width, height, depth] = size.map(|count| count.max(1));
+    let row = pitches[0].max(width.saturating_mul(pixel_size.unwrap_or(LONGEST_PIXEL)));
+    pitches[1].max(row.saturating_mul(height)).saturating_mul(depth)
+}
+
+/// All the memory that a new image may be made of.
 fn image_range(
     host: Raw,
     format: *const cl_image_format,
     size: [usize; 3],
     pitches: [usize; 2],
 ) -> HostRange {
-    const LONGEST_PIXEL: usize = 16;
-    let pixel = unsafe { format.as_ref() }.and_then(pixel_size).unwrap_or(LONGEST_PIXEL);
-    let [width, height, depth] = size.map(|count| count.max(1));
-    let row = pitches[0].max(width.saturating_mul(pixel));
-    let len = pitches[1].max(row.saturating_mul(height)).saturating_mul(depth);
-    HostRange { moved: 0, ..HostRange::contiguous(host as usize, len) }
+    let pixel_size = unsafe { format.as_ref() }.and_then(pixel_size);
+    HostRange {
+        is_linear: true,
+        ..HostRange::at_most(host as usize, image_len(pixel_size, size, pitches))
+    }
 }
 
 pub fn described_image_range(
@@ -63,7 +74,7 @@ pub fn described_image_range(
     description: *const cl_image_desc,
 ) -> HostRange {
     let Some(image) = (unsafe { description.as_ref() }) else {
-        return HostRange::of_unknown_length(host as usize);
+        return HostRange::at_most(host as usize, 0);
     };
     // The fields that an image's type does not use may hold anything.
     let (height, depth) = match image.image_type {
@@ -160,12 +171,12 @@ unsafe extern "C" fn clEnqueueSVMMemcpy(
     wait_list: *const Raw,
     event: *mut Raw,
 ) -> i32 {
-    let ends = [to as usize, from as usize].map(|start| HostRange::contiguous(start, len));
+    let ends = [to as usize, from as usize].map(|start| HostRange::linear(start, len));
     let call = Call::enter_with(queue, if blocking == CL_FALSE { &ends } else { &[] });
     // The second end must not wait for a pin that the first one holds.
     let admissions = loop {
         let first = pins::admit(&ends[0], call.target());
-        if let Some(second) = pins::try_admit(&ends[1], call.target()) {
+        if let Some(second) = pins::try_admit(&ends[1], call.target(), Blocking::Yes) {
             break [first, second];
         }
         drop(first);
@@ -178,6 +189,8 @@ unsafe extern "C" fn clEnqueueSVMMemcpy(
         return enqueue(event);
     }
     Event::alongside(event, enqueue, |copied| {
-        admissions.into_iter().for_each(|admission| admission.last_until(copied.share()));
+        for (admission, end) in admissions.into_iter().zip(&ends) {
+            admission.last_until(end, copied.share(), call.sequence());
+        }
     })
 }

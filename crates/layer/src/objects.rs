@@ -6,15 +6,19 @@
 use std::ffi::{c_char, c_void};
 use std::ops::Range;
 use std::ptr::null;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{LazyLock, Mutex};
 
+use opencl_sys::CL_QUEUE_PROPERTIES;
 use opencl_sys::cl_icd::cl_icd_dispatch;
 use rustc_hash::FxHashMap;
 
+use crate::command::is_out_of_order;
 use crate::events::Event;
 use crate::pins::{self, Target};
 use crate::traffic::Traffic;
-use crate::{Raw, engine, lock};
+use crate::{Raw, driver_memory, engine, lock};
 
 type Notify = Option<unsafe extern "C" fn(*const c_char, *const c_void, usize, Raw)>;
 
@@ -27,11 +31,18 @@ struct Objects {
 
 pub struct Queue {
     references: usize,
+    pub owners: Owners,
+    /// If the queue runs its commands in order, a number that no other queue has had.
+    pub in_order_id: Option<u64>,
+    pub traffic: Traffic,
+}
+
+#[derive(Clone, Copy)]
+pub struct Owners {
     pub context: usize,
     device: usize,
-    /// It is `None` if nothing is pinned for this queue.
+    /// It is `None` if nothing is pinned for the queue.
     pub target: Option<Target>,
-    pub traffic: Traffic,
 }
 
 static OBJECTS: LazyLock<Mutex<Objects>> = LazyLock::new(Mutex::default);
@@ -49,8 +60,7 @@ pub fn install(table: &mut cl_icd_dispatch) {
 
 /// The context and the device of a queue that the program holds.
 pub fn owners_of(queue: Raw) -> Option<(Raw, Raw)> {
-    let objects = lock(&OBJECTS);
-    objects.queues.get(&(queue as usize)).map(|queue| (queue.context as Raw, queue.device as Raw))
+    with_queue(queue, |queue| (queue.owners.context as Raw, queue.owners.device as Raw))
 }
 
 /// It is `None` for a queue that the program does not hold. `use_it` must not wait, or make a call in
@@ -74,14 +84,18 @@ pub fn mark_queues_that_may_use(bytes: &Range<usize>) -> Option<Vec<Event>> {
         (traffic.may_use(bytes) && next!(clRetainCommandQueue(queue)) == 0).then_some(queue)
     };
     let mark = |queue| {
-        let marker =
-            Event::new(|event| next!(clEnqueueMarkerWithWaitList(queue, 0, null(), event)));
-        next!(clFlush(queue));
+        let marker = mark_the_end_of(queue);
         next!(clReleaseCommandQueue(queue));
         marker
     };
     let markers: Vec<_> = map_traffic(retain).into_iter().flatten().map(mark).collect();
     markers.into_iter().collect()
+}
+
+fn mark_the_end_of(queue: Raw) -> Option<Event> {
+    let marker = Event::new(|event| next!(clEnqueueMarkerWithWaitList(queue, 0, null(), event)));
+    next!(clFlush(queue));
+    marker
 }
 
 /// Counts as one of the program's references to a context, for work that outlasts a call.
@@ -133,15 +147,18 @@ fn drop_context_reference(context: usize) {
 
 fn add_queue(queue: Raw, context: Raw, device: Raw) -> Raw {
     if !queue.is_null() && !engine::is_own_call() {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+
         let target = Target::of(context, device);
-        let context = add_context_reference(context) as usize;
-        let entry = Queue {
-            references: 1,
-            context,
+        let owners = Owners {
+            context: add_context_reference(context) as usize,
             device: device as usize,
             target,
-            traffic: Traffic::default(),
         };
+        let properties = info!(clGetCommandQueueInfo(queue, CL_QUEUE_PROPERTIES) -> u64);
+        let in_order_id =
+            properties.filter(|&all| !is_out_of_order(all)).map(|_| NEXT_ID.fetch_add(1, Relaxed));
+        let entry = Queue { references: 1, owners, in_order_id, traffic: Traffic::default() };
         lock(&OBJECTS).queues.insert(queue as usize, entry);
     }
     queue
@@ -217,10 +234,18 @@ unsafe extern "C" fn clReleaseCommandQueue(queue: Raw) -> i32 {
         match objects.queues.get_mut(&(queue as usize)) {
             None => {}
             Some(Queue { references: references @ 2.., .. }) => *references -= 1,
-            Some(&mut Queue { context, .. }) => {
+            Some(&mut Queue { owners, ref mut traffic, .. }) => {
+                let host_memory = traffic.host_memory.take().filter(|_| owners.target.is_some());
+                // No marker can follow the queue's commands later, so their memory is not pinned until they end.
+                let listing = host_memory.map(driver_memory::Listing::new);
                 objects.queues.remove(&(queue as usize));
                 drop(objects);
-                drop_context_reference(context);
+                if listing.is_some()
+                    && let Some(marker) = mark_the_end_of(queue)
+                {
+                    marker.when_ended(|_| drop(listing));
+                }
+                drop_context_reference(owners.context);
             }
         }
     }

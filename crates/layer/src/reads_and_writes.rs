@@ -7,6 +7,8 @@ use opencl_sys::*;
 
 use crate::Raw;
 use crate::command::Command;
+use crate::host_pointers::image_len;
+use crate::pins::HostRange;
 use crate::transfer::{Layout, Request};
 
 pub fn install(table: &mut cl_icd_dispatch) {
@@ -70,8 +72,7 @@ unsafe extern "C" fn buffer<P: HostPointer>(
     let command_type =
         if P::DIRECTION.is_write() { CL_COMMAND_WRITE_BUFFER } else { CL_COMMAND_READ_BUFFER };
     Command { command_type, queue, blocking, wait_count, wait_list, event }.run(
-        Some(Request::linear(mem, offset, size, host, P::DIRECTION)),
-        host,
+        Ok(Request::linear(mem, offset, size, host, P::DIRECTION)),
         pass_on!(clEnqueueReadBuffer | clEnqueueWriteBuffer, mem, offset, size),
     )
 }
@@ -100,6 +101,7 @@ unsafe extern "C" fn rect<P: HostPointer>(
             region: region?,
             in_mem: Layout { origin: origin?, row_pitch, slice_pitch },
             in_host: Layout { origin: host_origin?, row_pitch: host_row, slice_pitch: host_slice },
+            is_linear: false,
             ..Request::linear(mem, 0, 0, host, P::DIRECTION)
         })
     };
@@ -109,8 +111,7 @@ unsafe extern "C" fn rect<P: HostPointer>(
         CL_COMMAND_READ_BUFFER_RECT
     };
     Command { command_type, queue, blocking, wait_count, wait_list, event }.run(
-        describe(),
-        host,
+        describe().ok_or(HostRange::at_most(host as usize, usize::MAX)),
         pass_on! {
             clEnqueueReadBufferRect | clEnqueueWriteBufferRect,
             mem, origin, host_origin, region, row_pitch, slice_pitch, host_row, host_slice
@@ -136,11 +137,19 @@ unsafe extern "C" fn image<P: HostPointer>(
         let [origin, region] = [origin, region].map(|start| unsafe { triple(start) });
         pixels(mem, origin?, region?, [row_pitch, slice_pitch], host, P::DIRECTION)
     };
+    let bound = || {
+        // The layers of an array of 1D images may be a slice pitch apart.
+        let size = match unsafe { triple(region) }.unwrap_or([usize::MAX; 3]) {
+            [width, height, 1] => [width, 1, height],
+            size => size,
+        };
+        let pixel_size = info!(clGetImageInfo(mem, CL_IMAGE_ELEMENT_SIZE) -> usize);
+        HostRange::at_most(host as usize, image_len(pixel_size, size, [row_pitch, slice_pitch]))
+    };
     let command_type =
         if P::DIRECTION.is_write() { CL_COMMAND_WRITE_IMAGE } else { CL_COMMAND_READ_IMAGE };
     Command { command_type, queue, blocking, wait_count, wait_list, event }.run(
-        describe(),
-        host,
+        describe().ok_or_else(bound),
         pass_on!(
             clEnqueueReadImage | clEnqueueWriteImage,
             mem,
@@ -178,6 +187,7 @@ pub fn pixels(
         in_mem: Layout { origin, ..Layout::default() },
         in_host: Layout { origin: [0; 3], row_pitch, slice_pitch },
         pixel_size: Some(pixel_size),
+        is_linear: false,
         ..Request::linear(mem, 0, 0, host, direction)
     })
 }

@@ -152,8 +152,10 @@ fn measure(device: &Device, direction: Direction) -> Option<usize> {
         let (mem, mut host) = (buffer.raw(), vec![1; size]);
         let theirs = best_time(|| {
             // New memory may lie where a pin has gone stale.
-            let range = HostRange::contiguous(host.as_ptr().addr(), size);
-            let Some(_admission) = pins::try_admit(&range, None) else { return false };
+            let range = HostRange::linear(host.as_ptr().addr(), size);
+            let Some(_admission) = pins::try_admit(&range, None, Blocking::Yes) else {
+                return false;
+            };
             let host = host.as_mut_ptr().cast();
             let code = match direction {
                 Direction::Write => next!(clEnqueueWriteBuffer(

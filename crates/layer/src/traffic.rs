@@ -15,6 +15,7 @@ use opencl_sys::cl_icd::cl_icd_dispatch;
 use opencl_sys::{CL_COMPLETE, CL_SUCCESS};
 
 use crate::events::Event;
+use crate::objects::Owners;
 use crate::pins::{self, HostRange, Target};
 use crate::{Raw, engine, objects};
 
@@ -33,7 +34,7 @@ pub struct Traffic {
     /// Whether two have ever been inside at once.
     has_overlapped: bool,
     /// The least range that holds the host memory of all those that did not block.
-    host_memory: Option<Range<usize>>,
+    pub host_memory: Option<Range<usize>>,
 }
 
 impl Traffic {
@@ -68,8 +69,9 @@ impl Gate {
 /// One of the program's enqueue calls, from its start until it returns.
 pub struct Call {
     queue: Raw,
-    /// The queue's context and target, if the program holds the queue.
-    owners: Option<(usize, Option<Target>)>,
+    /// It is `None` for a queue that the program does not hold.
+    owners: Option<Owners>,
+    sequence: Option<u64>,
 }
 
 impl Call {
@@ -80,7 +82,7 @@ impl Call {
     /// Enters a call whose command goes on using this host memory after the call has returned.
     pub fn enter_with(queue: Raw, outlasting: &[HostRange]) -> Self {
         pins::end_stale();
-        let (gate, owners) = objects::with_queue(queue, |known| {
+        let (gate, known) = objects::with_queue(queue, |known| {
             let traffic = &mut known.traffic;
             traffic.has_overlapped |= traffic.inside > 0;
             traffic.entered += 1;
@@ -89,21 +91,28 @@ impl Call {
                 let used = traffic.host_memory.get_or_insert_with(|| bytes.clone());
                 *used = used.start.min(bytes.start)..used.end.max(bytes.end);
             }
-            (traffic.gate.clone(), (known.context, known.target))
+            let sequence = known.in_order_id.filter(|_| !traffic.has_overlapped);
+            (traffic.gate.clone(), (known.owners, sequence))
         })
         .unzip();
         if let Some(gate) = gate.flatten() {
             gate.stay_behind(queue);
         }
-        Self { queue, owners }
+        let (owners, sequence) = known.unzip();
+        Self { queue, owners, sequence: sequence.flatten() }
     }
 
     pub fn context(&self) -> Option<usize> {
-        self.owners.map(|(context, _)| context)
+        self.owners.map(|owners| owners.context)
     }
 
     pub fn target(&self) -> Option<&Target> {
-        self.owners.as_ref()?.1.as_ref()
+        self.owners.as_ref()?.target.as_ref()
+    }
+
+    /// A number that the call shares with earlier calls whose commands are sure to end before its own.
+    pub fn sequence(&self) -> Option<u64> {
+        self.sequence
     }
 
     /// It is `None` if another call is inside the queue, or could be without our knowing.

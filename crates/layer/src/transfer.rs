@@ -67,6 +67,8 @@ pub struct Request {
     pub in_host: Layout,
     /// An image's bytes per pixel.
     pub pixel_size: Option<usize>,
+    /// The call is neither for a rectangle nor for an image.
+    pub is_linear: bool,
 }
 
 impl Request {
@@ -80,6 +82,7 @@ impl Request {
             in_mem: Layout { origin: [offset, 0, 0], ..Layout::default() },
             in_host: Layout::default(),
             pixel_size: None,
+            is_linear: true,
         }
     }
 
@@ -88,13 +91,20 @@ impl Request {
     }
 
     pub fn host_range(&self) -> HostRange {
-        match self.in_host.end(self.region) {
-            Some(len) => {
-                let whole = HostRange::contiguous(self.host, len);
-                HostRange { moved: self.bytes().min(whole.moved), ..whole }
-            }
-            None => HostRange::of_unknown_length(self.host),
+        if self.is_linear {
+            return HostRange::linear(self.host, self.region[0]);
         }
+        let (layout, [width, height, depth]) = (self.in_host, self.region);
+        let Some((len, [row, slice])) = layout.end(self.region).zip(layout.pitches(self.region))
+        else {
+            return HostRange::at_most(self.host, usize::MAX);
+        };
+        let [x, y, z] = layout.origin;
+        let between_rows = if height > 1 { row.saturating_sub(width) } else { 0 };
+        let between_slices =
+            if depth > 1 { slice.saturating_sub((height - 1) * row + width) } else { 0 };
+        let (skipped, widest_gap) = (z * slice + y * row + x, between_rows.max(between_slices));
+        HostRange::rows(self.host, len, self.bytes(), skipped, widest_gap)
     }
 
     /// The offsets of each row from the host pointer, and the end of the last.
@@ -207,13 +217,14 @@ impl Request {
         if code != CL_SUCCESS {
             return Err(code);
         }
-        let admission = pins::admit(&self.host_range(), None);
+        let range = self.host_range();
+        let admission = pins::admit(&range, None);
         let command = Event::new(|event| {
             code = self.enqueue(queue, start.raw(), event);
             code
         });
         if let Some(command) = command.as_ref().filter(|_| admission.holds_pins()) {
-            admission.last_until(command.share());
+            admission.last_until(&range, command.share(), None);
         }
         next!(clFlush(queue));
         next!(clReleaseCommandQueue(queue));

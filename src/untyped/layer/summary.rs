@@ -25,7 +25,7 @@ pub enum Reason {
     DriverAsQuick,
     NotBlocking,
     SharedQueue,
-    StalePin,
+    Unpinning,
     Unusual,
     Failed,
 }
@@ -42,7 +42,10 @@ pub const REASONS: [(&str, &str); 10] = [
     ("driver-as-quick", "the driver measured as quick at that size"),
     ("non-blocking", "they did not block, and a barrier would not have paid or been safe"),
     ("shared-queue", "another thread was using their queue, or could have been"),
-    ("stale-pin", "their memory had been replaced under a pin that was still in use"),
+    (
+        "unpinning",
+        "a pin that no longer fitted their memory could not end yet, so they used a copy",
+    ),
     ("arguments", "their arguments were wrong or unusual"),
     ("failure", "clferry failed"),
 ];

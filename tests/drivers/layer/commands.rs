@@ -153,6 +153,10 @@ macro_rules! plain_commands {
             let used_pins: [Option<usize>; _] = [];
             $(
                 let (owners, span) = (Owners::of_queue(queue), $span);
+                let has_rows = ["Rect", "Image"].iter().any(|end| stringify!($name).ends_with(end));
+                if has_rows && ($(pins::refuses_rows(owners, $pointer as usize, span))||+) {
+                    return CL_INVALID_VALUE;
+                }
                 $(let $pointer = pins::look_up(owners, $pointer as usize, span);)+
                 let used_pins = [used_pins.as_slice(), &[$($pointer.1),+]].concat();
                 $(let $pointer = $pointer.0 as _;)+

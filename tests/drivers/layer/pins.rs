@@ -1,7 +1,8 @@
 //! With the setting `old-pages`, a pin keeps the pages that it was made with, as on a card.
 //!
 //! - NVIDIA pins a `USE_HOST_PTR` buffer from its making to its release, ignores a second pin over the same
-//!   bytes, and uses a pin for a call that lies wholly inside it.
+//!   bytes, and uses a pin for a call that lies wholly inside it. It refuses a rectangle or an image that
+//!   starts inside and ends outside.
 //! - Any other driver pins from the map to the unmap, and looks up only the start of a call.
 //! - A call on a pin counts under `on pins`. If the program has replaced the memory, the call gets the old pages.
 //! - The process ends, as a GPU fault would end it, if a call runs past its pin, or a pin is released under a
@@ -127,6 +128,13 @@ pub fn look_up(owners: Owners, start: usize, len: usize) -> (usize, Option<usize
     let (before, pinned, after) = (current(), pin.read(start, len), current());
     let is_stale = before == after && pinned != after;
     (if is_stale { pinned.leak().as_ptr().addr() } else { start }, Some(pin.mem))
+}
+
+pub fn refuses_rows(owners: Owners, start: usize, len: usize) -> bool {
+    let is_overrun = |pin: &Pin| {
+        pin.is_seen_by(owners) && pin.bytes.contains(&start) && start + len > pin.bytes.end
+    };
+    is_nvidia(owners) && PINS.lock().unwrap().iter().any(is_overrun)
 }
 
 pub fn note_command(mem: usize, owners: Owners, event: Raw) {

@@ -3,13 +3,15 @@
 //! A driver finds a pin by its address, and then uses the pages that were there when it was made. So two
 //! rules hold for every call that takes a host pointer:
 //!
-//! 1. The call needs an [`Admission`], which it gets only once no stale pin lies under its bytes.
+//! 1. The call needs an [`Admission`], which it gets only once no pin under its bytes is stale, or
+//!    would be misused by the driver because it holds only some of them.
 //! 2. The call and its command hold each pin that they may use, so that it is not released under them.
 //!
 //! `history` says when a range is due, `watcher` when a pin is stale, and `upkeep` makes and ends pins.
 
 mod background;
 mod history;
+mod host_range;
 mod table;
 mod target;
 mod upkeep;
@@ -17,13 +19,13 @@ mod userfaultfd;
 mod watcher;
 mod wrapper;
 
-use std::ops::Range;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use crate::events::Event;
 use crate::threshold::{self, Blocking};
 use history::Price;
-use table::{Entry, PendingCommand, Pin, Stage, Table};
+pub use host_range::{HostRange, overlap};
+use table::{Entry, Pin, Stage};
 use target::MAX_BYTES;
 pub use target::Target;
 pub use upkeep::{close, end_stale, forget_context};
@@ -33,32 +35,6 @@ const MAX_PINS: usize = 512;
 /// A pin saves a shorter call only a few microseconds, so such calls do not count towards one.
 const LEAST_BYTES: usize = 64 << 10;
 
-/// The host memory of a call.
-#[derive(Clone)]
-pub struct HostRange {
-    /// From the call's pointer to the end of its last row.
-    pub bytes: Range<usize>,
-    /// How many of those it moves. It is 0 if only the driver knows.
-    pub moved: usize,
-}
-
-impl HostRange {
-    pub fn contiguous(start: usize, len: usize) -> Self {
-        match start.checked_add(len) {
-            Some(end) => Self { bytes: start..end, moved: len },
-            None => Self::of_unknown_length(start),
-        }
-    }
-
-    pub fn of_unknown_length(start: usize) -> Self {
-        Self { bytes: start..usize::MAX, moved: 0 }
-    }
-
-    fn is_contiguous(&self) -> bool {
-        self.moved == self.bytes.len()
-    }
-}
-
 /// The right to hand the driver a host range, until this drops.
 pub struct Admission {
     /// It is `None` in a forked child, which has no pins.
@@ -66,40 +42,35 @@ pub struct Admission {
     context: Option<usize>,
 }
 
-/// It is `None` if a stale pin lies under the range, and commands that have not ended use the rest of that pin.
-pub fn try_admit(host: &HostRange, target: Option<&Target>) -> Option<Admission> {
+/// It is `None` if a pin must end first, and cannot yet: commands of other contexts still use it, or its end would
+/// keep a call waiting that must not block.
+pub fn try_admit(
+    host: &HostRange,
+    target: Option<&Target>,
+    blocking: Blocking,
+) -> Option<Admission> {
     let context = target.map(|target| target.context);
     if watcher::is_forked() {
         return Some(Admission { entry: None, context });
     }
     loop {
         let mut table = table::lock();
-        match table.find_obstacle(&host.bytes, target) {
-            None => {
-                return Some(Admission { entry: Some(table.enter(&host.bytes, target)), context });
-            }
-            Some(at) => upkeep::try_to_end(table, at).then_some(())?,
+        let Some(at) = table.find_obstacle(host, target) else {
+            return Some(Admission { entry: Some(table.enter(&host.bytes, target)), context });
+        };
+        if !upkeep::try_to_end(table, at, blocking) {
+            background::wake();
+            return None;
         }
     }
 }
 
-/// As [`try_admit`], but it waits for commands of other contexts. The pin's own context is safe by the driver.
+/// As [`try_admit`], but it waits for as long as it takes.
 pub fn admit(host: &HostRange, target: Option<&Target>) -> Admission {
     loop {
-        if let Some(admission) = try_admit(host, target) {
-            return admission;
-        }
-        let mut table = table::lock();
-        let is_safe_to_end = |table: &Table, at: usize| {
-            let pin = &table.pins[at];
-            pin.stage == Stage::Pinned && table.is_used_only_in_its_context(&pin.wrapper)
-        };
-        match table.find_obstacle(&host.bytes, target) {
-            Some(at) if is_safe_to_end(&table, at) => upkeep::end(table, at),
-            _ => {
-                drop(table);
-                upkeep::pause();
-            }
+        match try_admit(host, target, Blocking::Yes) {
+            Some(admission) => return admission,
+            None => upkeep::pause(),
         }
     }
 }
@@ -110,7 +81,7 @@ pub fn admit_for_wrapping(host: &HostRange) -> Admission {
     if !watcher::is_forked() {
         let is_under = |pin: &Pin| overlap(pin.bytes(), &host.bytes);
         table::lock().pins.iter_mut().for_each(|pin| pin.is_retired |= is_under(pin));
-        upkeep::end_retired(is_under);
+        upkeep::end_retired(is_under, Blocking::Yes);
     }
     admit(host, None)
 }
@@ -130,7 +101,10 @@ impl Admission {
                 let wrapper = pin.wrapper.clone();
                 drop(table);
                 let may_pin_now = blocking == Blocking::Yes || !wrapper.may_pin_between_calls();
-                let is_pinned = may_pin_now && upkeep::pin(&wrapper);
+                let is_pinned = may_pin_now && {
+                    upkeep::end_unwanted(blocking);
+                    upkeep::pin(&wrapper)
+                };
                 if !is_pinned {
                     background::wake();
                 }
@@ -164,20 +138,26 @@ impl Admission {
         let has_retired = table::lock().pins.iter().any(|pin| pin.is_retired && is_held(pin));
         drop(self);
         if has_retired {
-            upkeep::end_unwanted();
+            upkeep::end_unwanted(Blocking::Yes);
         }
     }
 
-    /// Keeps the pins until the event's command has ended.
-    pub fn last_until(mut self, event: Event) {
+    /// Keeps the pins until the event's command has ended. Commands with the same `sequence` end in order.
+    pub fn last_until(mut self, host: &HostRange, event: Event, sequence: Option<u64>) {
         let Some(entry) = &mut self.entry else { return };
-        let (wrappers, context) = (std::mem::take(&mut entry.wrappers), self.context);
+        let (mut wrappers, context) = (std::mem::take(&mut entry.wrappers), self.context);
+        wrappers.retain(|wrapper| wrapper.may_serve(host));
+        if wrappers.is_empty() {
+            return;
+        }
         let mut table = table::lock();
-        // Forgetting up to two commands for each new one keeps the list short.
-        let oldest = [0, 1].map(|at| table.commands.get(at).cloned());
-        table.clock += 1;
-        let command = PendingCommand { number: table.clock, event, context, wrappers };
-        table.commands.push_back(Arc::new(command));
+        let replaced = table.push_command(event, context, wrappers, sequence);
+        // To ask after an event costs a microsecond, which a time loop is spared by replacing its commands.
+        let oldest =
+            [0, 1].map(|at| table.commands.get(at).filter(|_| replaced.is_none()).cloned());
+        if table.pins.is_empty() {
+            background::wake();
+        }
         drop(table);
         for ended in oldest.iter().flatten().take_while(|command| command.event.has_ended()) {
             table::lock().commands.pop_front_if(|first| Arc::ptr_eq(first, ended));
@@ -195,25 +175,4 @@ impl Drop for Admission {
 
 fn price() -> Price {
     if threshold::takes_all() { Price::SECOND_USE } else { Price::MEASURED }
-}
-
-pub fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
-    a.start < b.end && b.start < a.end
-}
-
-fn common_part(a: &Range<usize>, b: &Range<usize>) -> Option<Range<usize>> {
-    Some(a.start.max(b.start)..a.end.min(b.end)).filter(|part| !part.is_empty())
-}
-
-fn page_size() -> usize {
-    // SAFETY: the call takes only a name.
-    static SIZE: LazyLock<usize> =
-        LazyLock::new(|| unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize);
-    *SIZE
-}
-
-/// The whole pages in which the bytes lie.
-fn pages_of(bytes: &Range<usize>) -> Range<usize> {
-    let offsets = page_size() - 1;
-    bytes.start & !offsets..bytes.end.saturating_add(offsets) & !offsets
 }

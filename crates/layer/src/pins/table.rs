@@ -5,10 +5,13 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use clferry::untyped::layer::PinMethod;
+
 use super::history::History;
+use super::host_range::pages_of;
 use super::watcher::Watch;
 use super::wrapper::Wrapper;
-use super::{HostRange, MAX_PINS, Target, overlap, pages_of, price};
+use super::{HostRange, MAX_PINS, Target, overlap, price};
 use crate::events::Event;
 
 static TABLE: Mutex<Table> = Mutex::new(Table {
@@ -41,7 +44,6 @@ pub struct Table {
 pub struct CallInDriver {
     pub id: u64,
     pub bytes: Range<usize>,
-    pub context: Option<usize>,
 }
 
 pub struct PendingCommand {
@@ -50,6 +52,7 @@ pub struct PendingCommand {
     pub event: Event,
     pub context: Option<usize>,
     pub wrappers: Vec<Arc<Wrapper>>,
+    sequence: Option<u64>,
 }
 
 impl PendingCommand {
@@ -89,11 +92,6 @@ impl Pin {
         &self.wrapper.bytes
     }
 
-    /// Whether no call or command can be using it.
-    pub fn is_idle(&self) -> bool {
-        Arc::strong_count(&self.wrapper) == 1
-    }
-
     pub fn is_known_to_driver(&self) -> bool {
         self.stage >= Stage::Pinning
     }
@@ -108,13 +106,6 @@ impl Pin {
         overlap(self.bytes(), bytes)
             && self.is_seen_by(target)
             && (!self.is_retired || self.is_known_to_driver())
-    }
-
-    /// Whether the driver would take a call for pinned by its start, and run past the end of the pin.
-    fn is_overrun_by(&self, bytes: &Range<usize>) -> bool {
-        !self.wrapper.target.quirks.pins_parts_safely
-            && self.bytes().contains(&bytes.start)
-            && bytes.end > self.bytes().end
     }
 }
 
@@ -131,31 +122,29 @@ impl Table {
     }
 
     /// Retires the pins that would do a call harm, and gives one that must be gone before the call is made.
-    pub fn find_obstacle(
-        &mut self,
-        bytes: &Range<usize>,
-        target: Option<&Target>,
-    ) -> Option<usize> {
+    pub fn find_obstacle(&mut self, host: &HostRange, target: Option<&Target>) -> Option<usize> {
         if self.pins.is_empty() {
             return None;
         }
-        let pages = pages_of(bytes);
-        self.pins.iter_mut().position(|pin| {
-            if !overlap(pin.bytes(), &pages) {
-                return false;
+        let (pages, mut obstacle) = (pages_of(&host.bytes), None);
+        for (at, pin) in self.pins.iter_mut().enumerate() {
+            if overlap(pin.bytes(), &pages) {
+                let is_overrun = pin.is_seen_by(target) && pin.wrapper.is_overrun_by(host);
+                let is_harmful = is_overrun || !pin.watch.verify(&pages);
+                pin.is_retired |= is_harmful;
+                if is_harmful && pin.is_known_to_driver() || pin.stage == Stage::Unpinning {
+                    obstacle = Some(at);
+                }
             }
-            let is_harmful =
-                !pin.watch.verify(&pages) || pin.is_seen_by(target) && pin.is_overrun_by(bytes);
-            pin.is_retired |= is_harmful;
-            is_harmful && pin.is_known_to_driver() || pin.stage == Stage::Unpinning
-        })
+        }
+        obstacle
     }
 
     /// Enters a call that has no obstacle.
     pub fn enter(&mut self, bytes: &Range<usize>, target: Option<&Target>) -> Entry {
         self.clock += 1;
-        let (id, context) = (self.clock, target.map(|target| target.context));
-        self.calls.push(CallInDriver { id, bytes: bytes.clone(), context });
+        let id = self.clock;
+        self.calls.push(CallInDriver { id, bytes: bytes.clone() });
         let met = self.pins.iter().filter(|pin| pin.is_met_by(bytes, target));
         Entry { id, wrappers: met.map(|pin| pin.wrapper.clone()).collect() }
     }
@@ -166,10 +155,13 @@ impl Table {
         let mut furthest: Option<&Pin> = None;
         for pin in self.pins.iter_mut().filter(|pin| pin.is_met_by(&host.bytes, Some(target))) {
             pin.last_call = self.clock;
-            if host.is_contiguous() {
+            if host.moves_bytes_in_each_page {
                 pin.watch.confirm(&host.bytes);
             }
-            if pin.stage == Stage::Watched && pin.watch.is_confirmed() {
+            if pin.stage == Stage::Watched {
+                if !pin.watch.is_confirmed() {
+                    continue;
+                }
                 pin.stage = Stage::Wanted;
             }
             if pin.unpaid > 0 {
@@ -178,9 +170,9 @@ impl Table {
                     self.histories.entry(target.scope).or_default().forgive(pin.bytes());
                 }
             }
-            // A pin that is still only watched waits for a discard to be confirmed, perhaps for ever.
-            let serves = pin.stage != Stage::Watched && pin.wrapper.holds(&host.bytes);
-            if serves && furthest.is_none_or(|other| other.stage < pin.stage) {
+            if pin.wrapper.holds(&host.bytes)
+                && furthest.is_none_or(|other| other.stage < pin.stage)
+            {
                 furthest = Some(pin);
             }
         }
@@ -194,14 +186,16 @@ impl Table {
         target: &Target,
         longest: usize,
     ) -> Option<Range<usize>> {
-        let mut range = host.bytes.clone();
+        // Neighbours whose aligned ranges overlap must share a pin.
+        let aligned = target.aligned(&host.bytes);
+        let mut range = aligned.clone();
         for pin in self.pins.iter().filter(|pin| !pin.is_retired && pin.is_seen_by(Some(target))) {
-            if overlap(pin.bytes(), &host.bytes) {
+            if pin.stage > Stage::Watched && overlap(pin.bytes(), &aligned) {
                 range = range.start.min(pin.bytes().start)..range.end.max(pin.bytes().end);
             }
         }
         let history = self.histories.entry(target.scope).or_default();
-        history.note(&host.bytes, host.moved);
+        history.note(&aligned, host.moved);
         history.take_due(range, price(), longest)
     }
 
@@ -234,12 +228,38 @@ impl Table {
         !made().any(is_in_the_way) && count_that_fit(lens, max_bytes) > made().count()
     }
 
-    /// Whether only commands of the pin's own context can be using it.
-    pub fn is_used_only_in_its_context(&self, wrapper: &Arc<Wrapper>) -> bool {
-        let calls = self.calls.iter().filter(|call| overlap(&call.bytes, &wrapper.bytes));
-        let mut commands = self.commands.iter().filter(|command| command.uses(wrapper));
-        calls.map(|call| call.context).all(|context| context == Some(wrapper.target.context))
-            && commands.all(|command| command.context == Some(wrapper.target.context))
+    /// Adds a command. Gives an earlier one that it stands for, which has the same sequence and pins.
+    pub fn push_command(
+        &mut self,
+        event: Event,
+        context: Option<usize>,
+        wrappers: Vec<Arc<Wrapper>>,
+        sequence: Option<u64>,
+    ) -> Option<Arc<PendingCommand>> {
+        self.clock += 1;
+        let new = PendingCommand { number: self.clock, event, context, wrappers, sequence };
+        let is_implied = |earlier: &Arc<PendingCommand>| {
+            earlier.sequence == sequence && earlier.wrappers.iter().all(|wrapper| new.uses(wrapper))
+        };
+        let earlier =
+            sequence.and_then(|_| self.commands.iter().take(4 * MAX_PINS).position(is_implied));
+        self.commands.push_back(Arc::new(new));
+        self.commands.remove(earlier?)
+    }
+
+    /// Whether the pin can end at once without harm to anything that uses it.
+    pub fn may_end(&self, pin: &Pin) -> bool {
+        let Target { context, quirks, .. } = pin.wrapper.target;
+        let is_awaited = |command: &&Arc<PendingCommand>| {
+            quirks.pin_method == PinMethod::Wrap
+                && command.context == Some(context)
+                && command.uses(&pin.wrapper)
+        };
+        // The table holds one reference, and each call and command that may use the pin holds another.
+        let users = Arc::strong_count(&pin.wrapper) - 1;
+        !pin.is_known_to_driver()
+            || pin.wrapper.is_mapped()
+            || users == self.commands.iter().filter(is_awaited).count()
     }
 }
 

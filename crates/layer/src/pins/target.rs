@@ -1,11 +1,13 @@
 //! For which queues memory is pinned, by which rules, and how much of it.
 
 use std::fs;
+use std::ops::Range;
 use std::sync::LazyLock;
 
 use clferry::untyped::layer::{PinMethod, PinSharing, Quirks};
 use opencl_sys::*;
 
+use super::host_range::page_size;
 use crate::{Raw, device, threshold};
 
 /// The context and device of a queue whose calls gain from a pin.
@@ -38,12 +40,18 @@ impl Target {
         let [context, device, scope] = [context, id, scope].map(|handle| handle as usize);
         Some(Self { context, device, scope, quirks, largest_buffer })
     }
+
+    /// The least range around the bytes that the driver can pin.
+    pub fn aligned(&self, bytes: &Range<usize>) -> Range<usize> {
+        let offsets = self.quirks.pin_alignment - 1;
+        bytes.start & !offsets..bytes.end.saturating_add(offsets) & !offsets
+    }
 }
 
 /// The most that a process pins: an eighth of the machine's memory, or of its container's.
 pub static MAX_BYTES: LazyLock<usize> = LazyLock::new(|| {
     // SAFETY: the call takes only a name.
-    let machine = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) } as usize * super::page_size();
+    let machine = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES) } as usize * page_size();
     let container = fs::read_to_string("/sys/fs/cgroup/memory.max").unwrap_or_default();
     machine.min(container.trim().parse().unwrap_or(usize::MAX)) / 8
 });

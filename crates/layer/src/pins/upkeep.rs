@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, MutexGuard};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use clferry::untyped::layer::summary::Refusal;
 
@@ -14,7 +14,10 @@ use super::target::MAX_BYTES;
 use super::watcher::{self, Watch};
 use super::wrapper::Wrapper;
 use super::{Target, background, price};
+use crate::threshold::Blocking;
 use crate::{Raw, counters, driver_memory, objects};
+
+const UNMAP_WAIT: Duration = Duration::from_millis(100);
 
 /// Begins a pin of the first range that can be watched. The call `id` must hold the result until its command
 /// has ended.
@@ -25,7 +28,7 @@ pub fn watch(ranges: &[Range<usize>], target: Target, id: u64) -> Option<Arc<Wra
     }
     let mut refusal = None;
     for range in ranges.iter().filter(|range| !driver_memory::overlaps(range)) {
-        let wrapper = Arc::new(Wrapper::new(target, range.clone()));
+        let wrapper = Arc::new(Wrapper::new(target, range));
         match Watch::begin(&wrapper.bytes) {
             Ok(watch) => return insert(wrapper, watch?, id),
             Err(cause) => refusal = Some(cause),
@@ -101,7 +104,7 @@ pub fn pin(wrapper: &Arc<Wrapper>) -> bool {
 }
 
 /// Ends a pin at once. No other thread may be pinning or unpinning it.
-pub fn end(mut table: MutexGuard<Table>, at: usize) {
+fn end(mut table: MutexGuard<Table>, at: usize) {
     let wrapper = table.pins[at].wrapper.clone();
     table.pins[at].stage = Stage::Unpinning;
     drop(table);
@@ -113,16 +116,20 @@ pub fn end(mut table: MutexGuard<Table>, at: usize) {
     drop(ended);
 }
 
-/// Ends a retired pin, unless that would harm commands which still use it. It waits only for another thread
-/// that is pinning or unpinning. Returns whether the pin is gone, or may be by now.
-pub fn try_to_end(table: MutexGuard<Table>, at: usize) -> bool {
+/// Ends a retired pin, unless that would harm commands which still use it. It may wait for the driver, or for
+/// another thread that is pinning or unpinning, but never for those commands. Returns whether the pin is gone,
+/// or may be by now.
+pub fn try_to_end(table: MutexGuard<Table>, at: usize, blocking: Blocking) -> bool {
     let pin = &table.pins[at];
+    if blocking == Blocking::No && pin.is_known_to_driver() && pin.wrapper.is_mapped() {
+        return false;
+    }
     if matches!(pin.stage, Stage::Pinning | Stage::Unpinning) {
         drop(table);
         pause();
         return true;
     }
-    if !pin.is_known_to_driver() || pin.is_idle() || pin.wrapper.may_unpin_while_in_use() {
+    if table.may_end(pin) {
         end(table, at);
         return true;
     }
@@ -138,7 +145,7 @@ pub fn try_to_end(table: MutexGuard<Table>, at: usize) -> bool {
 }
 
 /// Ends all the retired pins that `is_meant` picks, as far as [`try_to_end`] can.
-pub fn end_retired(is_meant: impl Fn(&Pin) -> bool) {
+pub fn end_retired(is_meant: impl Fn(&Pin) -> bool, blocking: Blocking) {
     let mut in_use = Vec::new();
     loop {
         let table = table::lock();
@@ -147,7 +154,7 @@ pub fn end_retired(is_meant: impl Fn(&Pin) -> bool) {
         };
         let Some(at) = table.pins.iter().position(is_left) else { return };
         let wrapper = Arc::as_ptr(&table.pins[at].wrapper);
-        if !try_to_end(table, at) {
+        if !try_to_end(table, at, blocking) {
             in_use.push(wrapper);
         }
     }
@@ -158,7 +165,7 @@ pub fn pause() {
 }
 
 /// Takes commands that have ended out of the table, in whose order they must be.
-pub fn forget(ended: Vec<Arc<PendingCommand>>) {
+fn forget(ended: Vec<Arc<PendingCommand>>) {
     let mut table = table::lock();
     let mut from = 0;
     let is_kept = |command: &Arc<PendingCommand>| {
@@ -183,31 +190,31 @@ fn retire_stale() {
     }
 }
 
-/// Ends the pins that are stale or retired, and that nothing uses.
-pub fn end_unwanted() {
+/// Ends the pins that are stale or retired, as far as [`try_to_end`] can.
+pub fn end_unwanted(blocking: Blocking) {
     retire_stale();
     // A buffer of the program's own over a pin's memory may use the pin unseen.
-    end_retired(|pin| pin.watch.is_stale() || !driver_memory::overlaps(pin.bytes()));
+    end_retired(|pin| pin.watch.is_stale() || !driver_memory::overlaps(pin.bytes()), blocking);
 }
 
 /// The background thread's work. Returns whether there may be more of it.
 pub fn tend() -> bool {
     forget_all_that_have_ended();
-    end_unwanted();
+    end_unwanted(Blocking::Yes);
     let is_wanted = |pin: &&Pin| pin.stage == Stage::Wanted && pin.wrapper.may_pin_between_calls();
     let wanted: Vec<_> =
         table::lock().pins.iter().filter(is_wanted).map(|pin| pin.wrapper.clone()).collect();
     for wrapper in wanted {
         pin(&wrapper);
     }
-    !table::lock().pins.is_empty()
+    let table = table::lock();
+    !(table.pins.is_empty() && table.commands.is_empty())
 }
 
 /// Ends stale pins before any call at all, since memory that the driver allocates for itself may come to lie
 /// at their addresses. It costs two loads while no watched memory has changed.
 ///
-/// Pins that are mapped are left to the background. A driver's callback may be the caller, and the wait for an
-/// unmap might need its thread.
+/// Pins that are mapped are left to the background, since the caller may be a driver's callback.
 pub fn end_stale() {
     static SEEN: AtomicU64 = AtomicU64::new(0);
 
@@ -217,8 +224,8 @@ pub fn end_stale() {
     let changes = watcher::changes();
     watcher::catch_up();
     retire_stale();
-    let is_urgent = |pin: &Pin| pin.watch.is_stale() && !pin.wrapper.may_unpin_while_in_use();
-    end_retired(is_urgent);
+    let is_urgent = |pin: &Pin| pin.watch.is_stale() && !pin.wrapper.is_mapped();
+    end_retired(is_urgent, Blocking::No);
     if !table::lock().pins.iter().any(is_urgent) {
         SEEN.store(changes, SeqCst);
     }
@@ -238,8 +245,14 @@ pub fn forget_context(context: Raw) {
     table.histories.remove(&(context as usize));
     drop(table);
     forget_all_that_have_ended();
-    end_retired(is_its_own);
+    // The caller may be a driver's callback, so it waits only so long for the background to unmap.
+    end_unwanted(Blocking::No);
     background::wake();
+    let began = Instant::now();
+    let is_being_unmapped = |pin: &Pin| is_its_own(pin) && pin.wrapper.is_mapped();
+    while table::lock().pins.iter().any(is_being_unmapped) && began.elapsed() < UNMAP_WAIT {
+        pause();
+    }
 }
 
 /// Ends all pins for good, once the program can hand the driver a host pointer that no layer sees.
@@ -251,6 +264,6 @@ pub fn close() {
     table.is_closed = true;
     table.pins.iter_mut().for_each(|pin| pin.is_retired = true);
     drop(table);
-    end_retired(|_| true);
+    end_unwanted(Blocking::Yes);
     background::wake();
 }

@@ -4,12 +4,18 @@
 
 use std::ops::Range;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use clferry::untyped::layer::summary::Refusal;
 use linux_raw_sys::general::*;
 use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_CONTINUE, UFFDIO_REGISTER};
 use memmap2::MmapMut;
+
+use super::host_range::pages_of;
+
+/// The kernel answers no question while any change is unread, and busy threads may never leave it a pause.
+const PATIENCE: Duration = Duration::from_millis(10);
 
 pub struct Userfaultfd(OwnedFd);
 
@@ -45,28 +51,37 @@ impl Userfaultfd {
     pub fn tells_registered_memory_from_other(&self) -> bool {
         let Ok(page) = MmapMut::map_anon(1) else { return false };
         let start = Box::leak(Box::new(page)).as_ptr().addr();
-        let page = super::pages_of(&(start..start + 1));
-        !self.is_registered(&page) && self.register(&page).is_ok() && self.is_registered(&page)
+        let page = pages_of(&(start..start + 1));
+        !self.is_registered(&page) && self.register(&page) && self.is_registered(&page)
     }
 
-    pub fn register(&self, pages: &Range<usize>) -> io::Result<()> {
+    /// Returns whether it could. It refuses huge pages from a file, which `is_registered` cannot tell from
+    /// anonymous memory.
+    pub fn register(&self, pages: &Range<usize>) -> bool {
         let mode = UFFDIO_REGISTER_MODE_WP.into();
-        self.ioctl(UFFDIO_REGISTER, uffdio_register { range: range(pages), mode, ioctls: 0 })
+        let request = uffdio_register { range: range(pages), mode, ioctls: 0 };
+        self.ioctl(UFFDIO_REGISTER, request)
+            .is_ok_and(|answer| answer.ioctls & 1 << _UFFDIO_ZEROPAGE != 0)
     }
 
-    /// Whether the pages lie in one registered mapping. New memory at the same address does not, even if the
+    /// Whether the pages are known to lie in one registered mapping of anonymous memory. New memory at the same address does not, even if the
     /// change that made room for it has not been read yet, or was never reported.
     ///
     /// `UFFDIO_CONTINUE` looks the mapping up, and then refuses it with `EINVAL` for being anonymous. That takes
     /// the same time for any length, whereas `UFFDIO_WRITEPROTECT` takes 15 µs for each MiB.
     pub fn is_registered(&self, pages: &Range<usize>) -> bool {
+        let mut first_refusal = None;
         loop {
             let request = uffdio_continue { range: range(pages), mode: 0, mapped: 0 };
-            match self.ioctl(UFFDIO_CONTINUE, request).map_err(|error| error.raw_os_error()) {
-                // The kernel answers nothing while any change is unread.
-                Err(Some(libc::EAGAIN)) => std::thread::yield_now(),
-                outcome => return outcome == Err(Some(libc::EINVAL)),
+            let error =
+                self.ioctl(UFFDIO_CONTINUE, request).err().and_then(|error| error.raw_os_error());
+            if error != Some(libc::EAGAIN) {
+                return error == Some(libc::EINVAL);
             }
+            if first_refusal.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
+                return false;
+            }
+            std::thread::yield_now();
         }
     }
 
@@ -112,10 +127,10 @@ impl Userfaultfd {
         self.0.as_raw_fd()
     }
 
-    fn ioctl<T>(&self, request: u32, mut argument: T) -> io::Result<()> {
+    fn ioctl<T>(&self, request: u32, mut argument: T) -> io::Result<T> {
         // SAFETY: each caller in this file gives the type that its request takes.
         match unsafe { libc::ioctl(self.raw(), request as _, &raw mut argument) } {
-            0 => Ok(()),
+            0 => Ok(argument),
             _ => Err(io::Error::last_os_error()),
         }
     }

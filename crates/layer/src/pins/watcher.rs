@@ -14,8 +14,9 @@ use clferry::untyped::layer::mappings;
 use clferry::untyped::layer::summary::Refusal;
 use rangemap::RangeSet;
 
+use super::host_range::{common_part, overlap, pages_of};
 use super::userfaultfd::{Change, Userfaultfd};
-use super::{MAX_PINS, background, common_part, overlap, pages_of};
+use super::{MAX_PINS, background};
 
 static USERFAULTFD: OnceLock<Result<Userfaultfd, Refusal>> = OnceLock::new();
 static IS_FORKED: AtomicBool = AtomicBool::new(false);
@@ -152,10 +153,9 @@ impl Watch {
         let pages = pages_of(bytes);
         // Whole mappings are registered. A part would become a mapping of its own, and the program's `mremap`
         // of the whole would then fail. They stay registered, since undoing it could split them too.
-        for mapping in anonymous_mappings_under(&pages)? {
-            if userfaultfd.register(&mapping).is_err() {
-                return Ok(None);
-            }
+        let mappings = anonymous_mappings_under(&pages)?;
+        if !mappings.iter().all(|mapping| userfaultfd.register(mapping)) {
+            return Ok(None);
         }
         let Some(slot) = SLOTS.iter().find(|slot| !slot.is_taken.swap(true, SeqCst)) else {
             return Ok(None);
@@ -163,13 +163,12 @@ impl Watch {
         slot.is_stale.store(false, SeqCst);
         slot.start.store(pages.start, SeqCst);
         slot.end.store(pages.end, SeqCst);
-        let mut watch = Self { userfaultfd, slot, parts: Vec::new(), doubtful: RangeSet::new() };
         // Only what is seen from here on cannot have changed unnoticed.
         catch_up();
         let discarded = DISCARDED[0].load(SeqCst)..DISCARDED[1].load(SeqCst);
-        watch.doubtful.extend(common_part(&pages, &discarded));
-        let mappings = anonymous_mappings_under(&pages)?;
-        watch.parts.extend(mappings.iter().filter_map(|mapping| common_part(mapping, &pages)));
+        let doubtful = common_part(&pages, &discarded).into_iter().collect();
+        let parts = mappings.iter().filter_map(|mapping| common_part(mapping, &pages)).collect();
+        let watch = Self { userfaultfd, slot, parts, doubtful };
         Ok(watch.verify(&pages).then_some(watch))
     }
 
@@ -189,7 +188,7 @@ impl Watch {
         !self.is_stale()
     }
 
-    /// Notes that a call moves all these bytes, so the program is past any `madvise` of them.
+    /// Notes that a call moves bytes in each of these pages, so the program is past any `madvise` of them.
     pub fn confirm(&mut self, bytes: &Range<usize>) {
         if !self.doubtful.is_empty() {
             self.doubtful.remove(pages_of(bytes));
@@ -211,7 +210,8 @@ impl Drop for Watch {
 
 /// A file can shrink, and shared memory can be discarded by another process, with no word to us.
 fn anonymous_mappings_under(pages: &Range<usize>) -> Result<Vec<Range<usize>>, Refusal> {
-    let all = mappings::private_and_writable().into_iter();
+    let all =
+        mappings::private_and_writable().take_while(|mapping| mapping.bytes.start < pages.end);
     let anonymous = all.filter(|mapping| mapping.is_anonymous).map(|mapping| mapping.bytes);
     let under: Vec<_> = anonymous.filter(|mapping| overlap(mapping, pages)).collect();
     let covered: RangeSet<usize> = under.iter().cloned().collect();

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, Weak};
 use clferry::untyped::layer::PinMethod;
 use opencl_sys::*;
 
-use super::Target;
+use super::{HostRange, Target, overlap};
 use crate::events::Event;
 use crate::{Raw, lock};
 
@@ -31,15 +31,29 @@ impl Drop for Buffer {
 }
 
 impl Wrapper {
-    /// Tells the driver nothing yet.
-    pub fn new(target: Target, bytes: Range<usize>) -> Self {
-        let alignment = target.quirks.pin_alignment;
-        let bytes = bytes.start / alignment * alignment..bytes.end.next_multiple_of(alignment);
-        Self { target, bytes, buffer: Mutex::new(None) }
+    /// Only keeps the context alive, since the pin may be made while the program releases that.
+    pub fn new(target: Target, bytes: &Range<usize>) -> Self {
+        next!(clRetainContext(target.context as Raw));
+        Self { target, bytes: target.aligned(bytes), buffer: Mutex::new(None) }
     }
 
     pub fn holds(&self, bytes: &Range<usize>) -> bool {
         self.bytes.start <= bytes.start && bytes.end <= self.bytes.end
+    }
+
+    /// Whether the driver would use the pin for a call that overlaps it.
+    pub fn may_serve(&self, host: &HostRange) -> bool {
+        self.holds(&host.bytes) || !(host.is_linear && self.target.quirks.pins_parts_safely)
+    }
+
+    /// Whether the driver would refuse a call, or run past the end of the pin, since the pin holds only a part.
+    pub fn is_overrun_by(&self, host: &HostRange) -> bool {
+        let is_found = if host.is_linear {
+            !self.target.quirks.pins_parts_safely && self.bytes.contains(&host.bytes.start)
+        } else {
+            overlap(&self.bytes, &host.bytes)
+        };
+        is_found && !self.holds(&host.bytes)
     }
 
     /// Whether [`Self::pin`] is harmless if the program has unmapped the memory.
@@ -89,8 +103,9 @@ impl Wrapper {
         Some(buffer)
     }
 
-    /// Whether [`Self::unpin`] is harmless to commands that still use the memory.
-    pub fn may_unpin_while_in_use(&self) -> bool {
+    /// Whether [`Self::unpin`] is an unmap. That is harmless to commands which still use the memory, but it
+    /// needs the driver's threads, so a callback must not wait for it.
+    pub fn is_mapped(&self) -> bool {
         self.target.quirks.pin_method == PinMethod::Map
     }
 
@@ -104,6 +119,13 @@ impl Wrapper {
         if Event::new(unmap).is_some_and(|unmapped| unmapped.wait()) {
             *lock(&self.buffer) = Some(buffer);
         }
+    }
+}
+
+impl Drop for Wrapper {
+    fn drop(&mut self) {
+        drop(lock(&self.buffer).take());
+        next!(clReleaseContext(self.target.context as Raw));
     }
 }
 
