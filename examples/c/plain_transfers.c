@@ -115,6 +115,17 @@ static void print_row(const char *name, void (*work)(void)) {
     printf("%-14s %9zu %12.1f %12.1f %12.1f %12.1f\n", name, size >> 10, medians[0], medians[1], means[0], means[1]);
 }
 
+/* A whole program whose memory never recurs, through the loader and past it in turns. */
+static void print_loop_on_new_memory(void) {
+    double sums[2] = {0, 0};
+    for (int round = 0; round < 2000; round++) {
+        const double began = microseconds();
+        time_on_new_memory(round % 2 ? &DRIVER : &LOADER, round / 2 % 2 ? read_buffer : write_buffer);
+        sums[round % 2] += microseconds() - began;
+    }
+    printf("mapping, filling, moving and unmapping %zu KiB runs at %.2f times the speed\n", size >> 10, sums[1] / sums[0]);
+}
+
 /* What the loader and its layers add to the work. */
 static double overhead(void (*work)(void)) {
     double medians[2];
@@ -180,6 +191,7 @@ int main(int argc, char **argv) {
     for (size = 256 << 10; size <= most; size *= 32) {
         printf("the loader adds %.2f us to a read of %zu KiB\n", overhead(read_buffer), size >> 10);
     }
+    for (size = 64 << 10; size <= most / 256; size *= 4) print_loop_on_new_memory();
     size = 1;
     printf("the loader adds %.0f ns to a call that the driver refuses\n", overhead(a_thousand_calls));
     return EXIT_SUCCESS;

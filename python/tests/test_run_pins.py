@@ -143,7 +143,8 @@ def test_memory_that_is_mapped_anew_for_each_step_is_not_pinned_again_and_again(
 @VENDORS
 def test_a_released_context_lets_go_of_its_pins(case, platform):
     report = case("released_contexts", platform)
-    assert (report["pinning"], report["pins"], report["queues"] <= 4) == (6, 1, True)
+    # A context's last command may hold it for a moment. Two more contexts live throughout.
+    assert report["pinning"] == 6 and report["pins"] <= 2 and report["contexts"] <= 2 + 4
     assert case("released_under_another_context", platform)["calls_pinned"] >= 5
 
 

@@ -1,7 +1,6 @@
 //! Decides what becomes of a read or a write: the driver gets it, on pinned memory or not, or clferry takes it.
 
 use std::ptr::null_mut;
-use std::slice;
 
 use clferry::untyped::layer::summary::Reason;
 use opencl_sys::*;
@@ -35,10 +34,11 @@ impl Command {
             Ok(request) => (Some(request), request.host_range()),
             Err(bound) => (None, bound),
         };
-        let outlasting = if self.blocks() == Blocking::No { slice::from_ref(&range) } else { &[] };
-        let call = Call::enter_with(self.queue, outlasting);
+        let call = Call::enter_with(self.queue, range.bytes.clone(), self.blocks());
         let (is_programs, bytes) = (!engine::is_own_call(), request.map_or(0, |it| it.bytes()));
-        if is_programs && let Some((context, request)) = call.context().zip(request) {
+        if is_programs
+            && let Some(((_, context), request)) = call.programs_queue_and_context().zip(request)
+        {
             relays::note(context, &request);
         }
 
@@ -105,18 +105,12 @@ impl Command {
                 },
             };
         let host = range.bytes.start as Raw;
-        if !admission.holds_pins() {
-            return pass_on(self, host);
+        match self.blocks() {
+            Blocking::Yes => admission.call(|| pass_on(self, host)),
+            Blocking::No => admission.enqueue(Some(call), range, self.event, |event| {
+                pass_on(Self { event, ..self }, host)
+            }),
         }
-        if self.blocks() == Blocking::Yes {
-            let code = pass_on(self, host);
-            admission.end_blocking_call();
-            return code;
-        }
-        let enqueue = |event| pass_on(Self { event, ..self }, host);
-        Event::alongside(self.event, enqueue, |event| {
-            admission.last_until(range, event, call.sequence())
-        })
     }
 
     pub fn properties(self) -> Option<u64> {

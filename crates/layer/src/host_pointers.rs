@@ -3,7 +3,6 @@
 use opencl_sys::cl_icd::cl_icd_dispatch;
 use opencl_sys::*;
 
-use crate::events::Event;
 use crate::pins::{self, HostRange};
 use crate::threshold::Blocking;
 use crate::traffic::Call;
@@ -172,9 +171,12 @@ unsafe extern "C" fn clEnqueueSVMMemcpy(
     event: *mut Raw,
 ) -> i32 {
     let ends = [to as usize, from as usize].map(|start| HostRange::linear(start, len));
-    let call = Call::enter_with(queue, if blocking == CL_FALSE { &ends } else { &[] });
+    let blocks = if blocking == CL_FALSE { Blocking::No } else { Blocking::Yes };
+    let both =
+        ends[0].bytes.start.min(ends[1].bytes.start)..ends[0].bytes.end.max(ends[1].bytes.end);
+    let call = Call::enter_with(queue, both, blocks);
     // The second end must not wait for a pin that the first one holds.
-    let admissions = loop {
+    let [first, second] = loop {
         let first = pins::admit(&ends[0], call.target());
         if let Some(second) = pins::try_admit(&ends[1], call.target(), Blocking::Yes) {
             break [first, second];
@@ -185,12 +187,10 @@ unsafe extern "C" fn clEnqueueSVMMemcpy(
     let enqueue = |event| {
         next!(clEnqueueSVMMemcpy(queue, blocking, to, from, len, wait_count, wait_list, event))
     };
-    if blocking != CL_FALSE || !admissions.iter().any(pins::Admission::holds_pins) {
-        return enqueue(event);
+    match blocks {
+        Blocking::Yes => enqueue(event),
+        Blocking::No => first.enqueue(Some(&call), &ends[0], event, |event| {
+            second.enqueue(Some(&call), &ends[1], event, enqueue)
+        }),
     }
-    Event::alongside(event, enqueue, |copied| {
-        for (admission, end) in admissions.into_iter().zip(&ends) {
-            admission.last_until(end, copied.share(), call.sequence());
-        }
-    })
 }

@@ -4,17 +4,12 @@
 //! when a program is done with a context, so we count, and let go of it when the program does.
 
 use std::ffi::{c_char, c_void};
-use std::ops::Range;
 use std::ptr::null;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{LazyLock, Mutex};
 
-use opencl_sys::CL_QUEUE_PROPERTIES;
 use opencl_sys::cl_icd::cl_icd_dispatch;
 use rustc_hash::FxHashMap;
 
-use crate::command::is_out_of_order;
 use crate::events::Event;
 use crate::pins::{self, Target};
 use crate::traffic::Traffic;
@@ -32,8 +27,6 @@ struct Objects {
 pub struct Queue {
     references: usize,
     pub owners: Owners,
-    /// If the queue runs its commands in order, a number that no other queue has had.
-    pub in_order_id: Option<u64>,
     pub traffic: Traffic,
 }
 
@@ -78,10 +71,10 @@ pub fn map_traffic<T>(use_it: impl Fn(Raw, &Traffic) -> T) -> Vec<T> {
     lock(&OBJECTS).queues.iter().map(|(&raw, queue)| use_it(raw as Raw, &queue.traffic)).collect()
 }
 
-/// Puts a marker into each queue that may hold a command on any of these bytes. It is `None` if one fails.
-pub fn mark_queues_that_may_use(bytes: &Range<usize>) -> Option<Vec<Event>> {
+/// Puts a marker behind all commands of the queues that `is_meant` picks. It is `None` if one fails.
+pub fn mark_queues(is_meant: impl Fn(Raw, &Traffic) -> bool) -> Option<Vec<Event>> {
     let retain = |queue, traffic: &Traffic| {
-        (traffic.may_use(bytes) && next!(clRetainCommandQueue(queue)) == 0).then_some(queue)
+        (is_meant(queue, traffic) && next!(clRetainCommandQueue(queue)) == 0).then_some(queue)
     };
     let mark = |queue| {
         let marker = mark_the_end_of(queue);
@@ -147,18 +140,13 @@ fn drop_context_reference(context: usize) {
 
 fn add_queue(queue: Raw, context: Raw, device: Raw) -> Raw {
     if !queue.is_null() && !engine::is_own_call() {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-
         let target = Target::of(context, device);
         let owners = Owners {
             context: add_context_reference(context) as usize,
             device: device as usize,
             target,
         };
-        let properties = info!(clGetCommandQueueInfo(queue, CL_QUEUE_PROPERTIES) -> u64);
-        let in_order_id =
-            properties.filter(|&all| !is_out_of_order(all)).map(|_| NEXT_ID.fetch_add(1, Relaxed));
-        let entry = Queue { references: 1, owners, in_order_id, traffic: Traffic::default() };
+        let entry = Queue { references: 1, owners, traffic: Traffic::default() };
         lock(&OBJECTS).queues.insert(queue as usize, entry);
     }
     queue
@@ -243,6 +231,7 @@ unsafe extern "C" fn clReleaseCommandQueue(queue: Raw) -> i32 {
                 if listing.is_some()
                     && let Some(marker) = mark_the_end_of(queue)
                 {
+                    pins::forget_queue(queue, &marker);
                     marker.when_ended(|_| drop(listing));
                 }
                 drop_context_reference(owners.context);

@@ -16,7 +16,8 @@ use opencl_sys::{CL_COMPLETE, CL_SUCCESS};
 
 use crate::events::Event;
 use crate::objects::Owners;
-use crate::pins::{self, HostRange, Target};
+use crate::pins::{self, Target};
+use crate::threshold::Blocking;
 use crate::{Raw, engine, objects};
 
 /// Set once the program holds an extension's enqueue function, whose calls no layer sees.
@@ -27,8 +28,8 @@ static HAS_UNSEEN_CALLS: AtomicBool = AtomicBool::new(false);
 pub struct Traffic {
     /// How many have begun.
     entered: u64,
-    /// How many of those have not returned.
-    inside: usize,
+    /// The host memory of each of those that has not returned.
+    inside: Vec<Range<usize>>,
     /// Set while a blocking call moves its bytes.
     gate: Option<Arc<Gate>>,
     /// Whether two have ever been inside at once.
@@ -38,6 +39,11 @@ pub struct Traffic {
 }
 
 impl Traffic {
+    /// How many calls that have not returned use any of these bytes.
+    pub fn calls_on(&self, bytes: &Range<usize>) -> usize {
+        self.inside.iter().filter(|memory| pins::overlap(memory, bytes)).count()
+    }
+
     /// Whether a command in the queue may still use any of these bytes.
     pub fn may_use(&self, bytes: &Range<usize>) -> bool {
         self.host_memory.as_ref().is_some_and(|used| pins::overlap(used, bytes))
@@ -71,54 +77,48 @@ pub struct Call {
     queue: Raw,
     /// It is `None` for a queue that the program does not hold.
     owners: Option<Owners>,
-    sequence: Option<u64>,
+    /// It is empty if the call has no host pointer.
+    host_memory: Range<usize>,
 }
 
 impl Call {
     pub fn enter(queue: Raw) -> Self {
-        Self::enter_with(queue, &[])
+        Self::enter_with(queue, 0..0, Blocking::Yes)
     }
 
-    /// Enters a call whose command goes on using this host memory after the call has returned.
-    pub fn enter_with(queue: Raw, outlasting: &[HostRange]) -> Self {
+    /// Enters a call that gives the driver host memory.
+    pub fn enter_with(queue: Raw, host_memory: Range<usize>, blocking: Blocking) -> Self {
         pins::end_stale();
-        let (gate, known) = objects::with_queue(queue, |known| {
+        let (gate, owners) = objects::with_queue(queue, |known| {
             let traffic = &mut known.traffic;
-            traffic.has_overlapped |= traffic.inside > 0;
+            traffic.has_overlapped |= !traffic.inside.is_empty();
             traffic.entered += 1;
-            traffic.inside += 1;
-            for HostRange { bytes, .. } in outlasting {
-                let used = traffic.host_memory.get_or_insert_with(|| bytes.clone());
-                *used = used.start.min(bytes.start)..used.end.max(bytes.end);
+            traffic.inside.push(host_memory.clone());
+            if blocking == Blocking::No {
+                let used = traffic.host_memory.get_or_insert_with(|| host_memory.clone());
+                *used = used.start.min(host_memory.start)..used.end.max(host_memory.end);
             }
-            let sequence = known.in_order_id.filter(|_| !traffic.has_overlapped);
-            (traffic.gate.clone(), (known.owners, sequence))
+            (traffic.gate.clone(), known.owners)
         })
         .unzip();
         if let Some(gate) = gate.flatten() {
             gate.stay_behind(queue);
         }
-        let (owners, sequence) = known.unzip();
-        Self { queue, owners, sequence: sequence.flatten() }
+        Self { queue, owners, host_memory }
     }
 
-    pub fn context(&self) -> Option<usize> {
-        self.owners.map(|owners| owners.context)
+    pub fn programs_queue_and_context(&self) -> Option<(usize, usize)> {
+        self.owners.map(|owners| (self.queue as usize, owners.context))
     }
 
     pub fn target(&self) -> Option<&Target> {
         self.owners.as_ref()?.target.as_ref()
     }
 
-    /// A number that the call shares with earlier calls whose commands are sure to end before its own.
-    pub fn sequence(&self) -> Option<u64> {
-        self.sequence
-    }
-
     /// It is `None` if another call is inside the queue, or could be without our knowing.
     pub fn alone(&self) -> Option<Alone> {
         let entered = objects::with_traffic(self.queue, |traffic| {
-            (traffic.inside == 1).then_some(traffic.entered)
+            (traffic.inside.len() == 1).then_some(traffic.entered)
         });
         Some(Alone { queue: self.queue, entered: entered?? }).filter(Alone::is_still_alone)
     }
@@ -127,7 +127,9 @@ impl Call {
 impl Drop for Call {
     fn drop(&mut self) {
         objects::with_traffic(self.queue, |traffic| {
-            traffic.inside = traffic.inside.saturating_sub(1);
+            if let Some(at) = traffic.inside.iter().position(|memory| *memory == self.host_memory) {
+                traffic.inside.swap_remove(at);
+            }
         });
     }
 }
@@ -235,7 +237,7 @@ unsafe extern "C" fn clFinish(queue: Raw) -> i32 {
     if let Some(gate) = objects::with_traffic(queue, |traffic| traffic.gate.clone()).flatten() {
         gate.opened.wait();
     }
-    next!(clFinish(queue))
+    pins::finish(queue, || next!(clFinish(queue)))
 }
 
 unsafe fn note_lookup(name: *const c_char, function: Raw) -> Raw {

@@ -218,14 +218,11 @@ impl Request {
             return Err(code);
         }
         let range = self.host_range();
-        let admission = pins::admit(&range, None);
         let command = Event::new(|event| {
-            code = self.enqueue(queue, start.raw(), event);
+            let enqueue = |event| self.enqueue(queue, start.raw(), event);
+            code = pins::admit(&range, None).enqueue(None, &range, event, enqueue);
             code
         });
-        if let Some(command) = command.as_ref().filter(|_| admission.holds_pins()) {
-            admission.last_until(&range, command.share(), None);
-        }
         next!(clFlush(queue));
         next!(clReleaseCommandQueue(queue));
         command.ok_or(code)

@@ -54,13 +54,7 @@ impl History {
     }
 
     /// The range to pin, if any is due: `range` with the memory next to it that recurs too, or `range` alone.
-    /// The result has a strike against it until it is forgiven.
-    pub fn take_due(
-        &mut self,
-        range: Range<usize>,
-        price: Price,
-        longest: usize,
-    ) -> Option<Range<usize>> {
+    pub fn due(&self, range: Range<usize>, price: Price, longest: usize) -> Option<Range<usize>> {
         let prices_paid = |range: &Range<usize>| {
             let (moved, prices_due) = self.account(range);
             let paid = if range.len() <= longest { moved / u128::from(price.of(range)) } else { 0 };
@@ -72,9 +66,12 @@ impl History {
             return None;
         }
         // Strikes make a busy middle due first, but the calls beside it would run over a pin of it alone.
-        let due = if paid_for_wide > 0 { wide } else { range };
-        self.change(&due, |heat| Heat { passes: 0, strikes: MAX_STRIKES.min(heat.strikes + 1) });
-        Some(due)
+        Some(if paid_for_wide > 0 { wide } else { range })
+    }
+
+    /// Notes a try at a pin, which counts as a strike until it is forgiven.
+    pub fn spend(&mut self, range: &Range<usize>) {
+        self.change(range, |heat| Heat { passes: 0, strikes: MAX_STRIKES.min(heat.strikes + 1) });
     }
 
     /// Notes that a pin has lasted long enough to pay.
@@ -129,7 +126,7 @@ mod tests {
 
     fn call(history: &mut History, range: Range<usize>) -> Option<Range<usize>> {
         history.note(&range, range.len());
-        history.take_due(range, Price::MEASURED, 1024 * MIB)
+        history.due(range, Price::MEASURED, 1024 * MIB).inspect(|due| history.spend(due))
     }
 
     fn uses_until_due(history: &mut History, range: Range<usize>) -> Option<usize> {
@@ -178,7 +175,7 @@ mod tests {
         let mut history = History::default();
         let mut is_due = |_: &usize| {
             history.note(&(0..8 * MIB), MIB);
-            history.take_due(0..8 * MIB, Price::MEASURED, usize::MAX).is_some()
+            history.due(0..8 * MIB, Price::MEASURED, usize::MAX).is_some()
         };
         assert_eq!((1..99).find(&mut is_due), Some(32));
     }

@@ -7,11 +7,13 @@
 //!    would be misused by the driver because it holds only some of them.
 //! 2. The call and its command hold each pin that they may use, so that it is not released under them.
 //!
-//! `history` says when a range is due, `watcher` when a pin is stale, and `upkeep` makes and ends pins.
+//! `history` says when a range is due, `watcher` when a pin is stale, `pending` which commands
+//! may use it, and `upkeep` makes and ends pins.
 
 mod background;
 mod history;
 mod host_range;
+mod pending;
 mod table;
 mod target;
 mod upkeep;
@@ -21,14 +23,20 @@ mod wrapper;
 
 use std::sync::Arc;
 
+use opencl_sys::CL_SUCCESS;
+
+use crate::Raw;
 use crate::events::Event;
 use crate::threshold::{self, Blocking};
+use crate::traffic::Call;
 use history::Price;
 pub use host_range::{HostRange, overlap};
-use table::{Entry, Pin, Stage};
+pub use pending::{finish, forget_queue};
+use table::{Pin, Stage};
 use target::MAX_BYTES;
 pub use target::Target;
 pub use upkeep::{close, end_stale, forget_context};
+use wrapper::Wrapper;
 
 const MAX_PINS: usize = 512;
 
@@ -37,9 +45,8 @@ const LEAST_BYTES: usize = 64 << 10;
 
 /// The right to hand the driver a host range, until this drops.
 pub struct Admission {
-    /// It is `None` in a forked child, which has no pins.
-    entry: Option<Entry>,
-    context: Option<usize>,
+    /// Those of all pins that the call may use.
+    wrappers: Vec<Arc<Wrapper>>,
 }
 
 /// It is `None` if a pin must end first, and cannot yet: commands of other contexts still use it, or its end would
@@ -49,14 +56,13 @@ pub fn try_admit(
     target: Option<&Target>,
     blocking: Blocking,
 ) -> Option<Admission> {
-    let context = target.map(|target| target.context);
-    if watcher::is_forked() {
-        return Some(Admission { entry: None, context });
+    if !watcher::has_started() {
+        return Some(Admission { wrappers: Vec::new() });
     }
     loop {
         let mut table = table::lock();
         let Some(at) = table.find_obstacle(host, target) else {
-            return Some(Admission { entry: Some(table.enter(&host.bytes, target)), context });
+            return Some(Admission { wrappers: table.wrappers_met_by(&host.bytes, target) });
         };
         if !upkeep::try_to_end(table, at, blocking) {
             background::wake();
@@ -78,7 +84,7 @@ pub fn admit(host: &HostRange, target: Option<&Target>) -> Admission {
 /// Admits the making of a buffer or image that lies in the range, and so pins it itself. The range must be
 /// listed in `driver_memory` already, which keeps new pins off it.
 pub fn admit_for_wrapping(host: &HostRange) -> Admission {
-    if !watcher::is_forked() {
+    if watcher::has_started() {
         let is_under = |pin: &Pin| overlap(pin.bytes(), &host.bytes);
         table::lock().pins.iter_mut().for_each(|pin| pin.is_retired |= is_under(pin));
         upkeep::end_retired(is_under, Blocking::Yes);
@@ -91,8 +97,7 @@ impl Admission {
     pub fn count_use(&mut self, host: &HostRange, target: &Target, blocking: Blocking) -> bool {
         let least = if threshold::takes_all() { 1 } else { LEAST_BYTES };
         let counts_towards_a_pin = host.moved >= least && host.bytes.start != 0;
-        let Some(entry) = &mut self.entry else { return false };
-        if entry.wrappers.is_empty() && !counts_towards_a_pin {
+        if self.wrappers.is_empty() && !counts_towards_a_pin || watcher::is_forked() {
             return false;
         }
         let mut table = table::lock();
@@ -117,7 +122,7 @@ impl Admission {
                 if let Some(due) = due {
                     // The neighbours that are due with the call's own bytes may be gone, or be of another kind.
                     let ranges = [due, host.bytes.clone()];
-                    entry.wrappers.extend(upkeep::watch(&ranges, *target, entry.id));
+                    self.wrappers.extend(upkeep::watch(&ranges, *target));
                 }
                 false
             }
@@ -125,51 +130,46 @@ impl Admission {
         }
     }
 
-    /// Whether a command that outlasts its call must be given to [`Self::last_until`].
-    pub fn holds_pins(&self) -> bool {
-        self.entry.as_ref().is_some_and(|entry| !entry.wrappers.is_empty())
-    }
-
-    /// Ends a call that has blocked. Such calls may follow each other so closely that the background never
-    /// finds their retired pins idle.
-    pub fn end_blocking_call(self) {
-        let Some(entry) = self.entry.as_ref().filter(|_| self.holds_pins()) else { return };
-        let is_held = |pin: &Pin| entry.wrappers.iter().any(|held| Arc::ptr_eq(held, &pin.wrapper));
-        let has_retired = table::lock().pins.iter().any(|pin| pin.is_retired && is_held(pin));
-        drop(self);
-        if has_retired {
+    /// Makes a call that blocks.
+    pub fn call(self, call: impl FnOnce() -> i32) -> i32 {
+        let code = call();
+        let is_held = |pin: &Pin| self.wrappers.iter().any(|held| Arc::ptr_eq(held, &pin.wrapper));
+        // Such calls may follow each other so closely that the background never finds a retired pin idle.
+        if !self.wrappers.is_empty()
+            && table::lock().pins.iter().any(|pin| pin.is_retired && is_held(pin))
+        {
+            drop(self);
             upkeep::end_unwanted(Blocking::Yes);
         }
+        code
     }
 
-    /// Keeps the pins until the event's command has ended. Commands with the same `sequence` end in order.
-    pub fn last_until(mut self, host: &HostRange, event: Event, sequence: Option<u64>) {
-        let Some(entry) = &mut self.entry else { return };
-        let (mut wrappers, context) = (std::mem::take(&mut entry.wrappers), self.context);
-        wrappers.retain(|wrapper| wrapper.may_serve(host));
-        if wrappers.is_empty() {
-            return;
+    /// Makes a call that does not block, and keeps the pins until its command has ended. `enqueue` takes the
+    /// place for the command's event, which is `event` unless the layer needs one where the caller does not.
+    pub fn enqueue(
+        mut self,
+        call: Option<&Call>,
+        host: &HostRange,
+        event: *mut Raw,
+        enqueue: impl FnOnce(*mut Raw) -> i32,
+    ) -> i32 {
+        self.wrappers.retain(|wrapper| wrapper.may_serve(host));
+        if self.wrappers.is_empty() {
+            return enqueue(event);
         }
-        let mut table = table::lock();
-        let replaced = table.push_command(event, context, wrappers, sequence);
-        // To ask after an event costs a microsecond, which a time loop is spared by replacing its commands.
-        let oldest =
-            [0, 1].map(|at| table.commands.get(at).filter(|_| replaced.is_none()).cloned());
-        if table.pins.is_empty() {
-            background::wake();
+        let (queue, context) = call
+            .filter(|call| call.target().is_some())
+            .and_then(Call::programs_queue_and_context)
+            .unzip();
+        let keep = |event| pending::add(queue, context, &self.wrappers, event);
+        if !event.is_null() || queue.is_none() {
+            return Event::alongside(event, enqueue, |event| keep(Some(event)));
         }
-        drop(table);
-        for ended in oldest.iter().flatten().take_while(|command| command.event.has_ended()) {
-            table::lock().commands.pop_front_if(|first| Arc::ptr_eq(first, ended));
+        let code = enqueue(event);
+        if code == CL_SUCCESS {
+            keep(None);
         }
-    }
-}
-
-impl Drop for Admission {
-    fn drop(&mut self) {
-        if let Some(entry) = &self.entry {
-            table::lock().calls.retain(|call| call.id != entry.id);
-        }
+        code
     }
 }
 

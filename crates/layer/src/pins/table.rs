@@ -1,11 +1,9 @@
-//! The pins, and the calls and commands that may use them. Nothing here calls the driver, whose callbacks
+//! The pins, and what is decided about them. Nothing here calls the driver, whose callbacks
 //! may come back into the layer. What is taken out of the table is dropped after the lock for that reason.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard};
-
-use clferry::untyped::layer::PinMethod;
 
 use super::history::History;
 use super::host_range::pages_of;
@@ -14,14 +12,8 @@ use super::wrapper::Wrapper;
 use super::{HostRange, MAX_PINS, Target, overlap, price};
 use crate::events::Event;
 
-static TABLE: Mutex<Table> = Mutex::new(Table {
-    pins: Vec::new(),
-    calls: Vec::new(),
-    commands: VecDeque::new(),
-    histories: BTreeMap::new(),
-    clock: 0,
-    is_closed: false,
-});
+static TABLE: Mutex<Table> =
+    Mutex::new(Table { pins: Vec::new(), histories: BTreeMap::new(), clock: 0, is_closed: false });
 
 pub fn lock() -> MutexGuard<'static, Table> {
     crate::lock(&TABLE)
@@ -29,36 +21,12 @@ pub fn lock() -> MutexGuard<'static, Table> {
 
 pub struct Table {
     pub pins: Vec<Pin>,
-    /// Every call with a host pointer that is in the driver now.
-    pub calls: Vec<CallInDriver>,
-    /// The commands on pins whose calls have returned, and that are not known to have ended. The oldest is first.
-    pub commands: VecDeque<Arc<PendingCommand>>,
     /// One for each scope.
     pub histories: BTreeMap<usize, History>,
-    /// Numbers the calls and the commands.
+    /// Counts the calls that may have used a pin.
     pub clock: u64,
     /// Set once no more may be pinned.
     pub is_closed: bool,
-}
-
-pub struct CallInDriver {
-    pub id: u64,
-    pub bytes: Range<usize>,
-}
-
-pub struct PendingCommand {
-    /// It grows along the list.
-    pub number: u64,
-    pub event: Event,
-    pub context: Option<usize>,
-    pub wrappers: Vec<Arc<Wrapper>>,
-    sequence: Option<u64>,
-}
-
-impl PendingCommand {
-    pub fn uses(&self, wrapper: &Arc<Wrapper>) -> bool {
-        self.wrappers.iter().any(|used| Arc::ptr_eq(used, wrapper))
-    }
 }
 
 /// A pin goes through these in order.
@@ -109,13 +77,6 @@ impl Pin {
     }
 }
 
-/// A call that has been entered in the table.
-pub struct Entry {
-    pub id: u64,
-    /// Those of all pins that the call may use.
-    pub wrappers: Vec<Arc<Wrapper>>,
-}
-
 impl Table {
     pub fn position(&self, wrapper: &Arc<Wrapper>) -> Option<usize> {
         self.pins.iter().position(|pin| Arc::ptr_eq(&pin.wrapper, wrapper))
@@ -123,9 +84,6 @@ impl Table {
 
     /// Retires the pins that would do a call harm, and gives one that must be gone before the call is made.
     pub fn find_obstacle(&mut self, host: &HostRange, target: Option<&Target>) -> Option<usize> {
-        if self.pins.is_empty() {
-            return None;
-        }
         let (pages, mut obstacle) = (pages_of(&host.bytes), None);
         for (at, pin) in self.pins.iter_mut().enumerate() {
             if overlap(pin.bytes(), &pages) {
@@ -140,18 +98,20 @@ impl Table {
         obstacle
     }
 
-    /// Enters a call that has no obstacle.
-    pub fn enter(&mut self, bytes: &Range<usize>, target: Option<&Target>) -> Entry {
-        self.clock += 1;
-        let id = self.clock;
-        self.calls.push(CallInDriver { id, bytes: bytes.clone() });
+    /// The wrappers of all pins that a call with no obstacle may use.
+    pub fn wrappers_met_by(
+        &self,
+        bytes: &Range<usize>,
+        target: Option<&Target>,
+    ) -> Vec<Arc<Wrapper>> {
         let met = self.pins.iter().filter(|pin| pin.is_met_by(bytes, target));
-        Entry { id, wrappers: met.map(|pin| pin.wrapper.clone()).collect() }
+        met.map(|pin| pin.wrapper.clone()).collect()
     }
 
     /// Counts a read or write in favour of the pins that it meets. Gives the pin that holds all its bytes, and
     /// has come the furthest.
     pub fn note_use(&mut self, host: &HostRange, target: &Target) -> Option<&Pin> {
+        self.clock += 1;
         let mut furthest: Option<&Pin> = None;
         for pin in self.pins.iter_mut().filter(|pin| pin.is_met_by(&host.bytes, Some(target))) {
             pin.last_call = self.clock;
@@ -196,12 +156,7 @@ impl Table {
         }
         let history = self.histories.entry(target.scope).or_default();
         history.note(&aligned, host.moved);
-        history.take_due(range, price(), longest)
-    }
-
-    /// Whether a call besides `id` is in the driver with any of these bytes. A new pin would not know of it.
-    pub fn has_another_call_on(&self, bytes: &Range<usize>, id: u64) -> bool {
-        self.calls.iter().any(|call| call.id != id && overlap(&call.bytes, bytes))
+        history.due(range, price(), longest)
     }
 
     /// Adds a pin, and retires those that it replaces or needs the room of.
@@ -226,40 +181,6 @@ impl Table {
         };
         let lens = made().chain([new]).map(|pin| pin.bytes().len());
         !made().any(is_in_the_way) && count_that_fit(lens, max_bytes) > made().count()
-    }
-
-    /// Adds a command. Gives an earlier one that it stands for, which has the same sequence and pins.
-    pub fn push_command(
-        &mut self,
-        event: Event,
-        context: Option<usize>,
-        wrappers: Vec<Arc<Wrapper>>,
-        sequence: Option<u64>,
-    ) -> Option<Arc<PendingCommand>> {
-        self.clock += 1;
-        let new = PendingCommand { number: self.clock, event, context, wrappers, sequence };
-        let is_implied = |earlier: &Arc<PendingCommand>| {
-            earlier.sequence == sequence && earlier.wrappers.iter().all(|wrapper| new.uses(wrapper))
-        };
-        let earlier =
-            sequence.and_then(|_| self.commands.iter().take(4 * MAX_PINS).position(is_implied));
-        self.commands.push_back(Arc::new(new));
-        self.commands.remove(earlier?)
-    }
-
-    /// Whether the pin can end at once without harm to anything that uses it.
-    pub fn may_end(&self, pin: &Pin) -> bool {
-        let Target { context, quirks, .. } = pin.wrapper.target;
-        let is_awaited = |command: &&Arc<PendingCommand>| {
-            quirks.pin_method == PinMethod::Wrap
-                && command.context == Some(context)
-                && command.uses(&pin.wrapper)
-        };
-        // The table holds one reference, and each call and command that may use the pin holds another.
-        let users = Arc::strong_count(&pin.wrapper) - 1;
-        !pin.is_known_to_driver()
-            || pin.wrapper.is_mapped()
-            || users == self.commands.iter().filter(is_awaited).count()
     }
 }
 

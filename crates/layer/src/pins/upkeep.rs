@@ -7,30 +7,37 @@ use std::sync::{Arc, MutexGuard};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use clferry::untyped::layer::PinMethod;
 use clferry::untyped::layer::summary::Refusal;
 
-use super::table::{self, PendingCommand, Pin, Stage, Table};
+use super::table::{self, Pin, Stage, Table};
 use super::target::MAX_BYTES;
 use super::watcher::{self, Watch};
 use super::wrapper::Wrapper;
-use super::{Target, background, price};
+use super::{Target, background, pending, price};
 use crate::threshold::Blocking;
 use crate::{Raw, counters, driver_memory, objects};
 
 const UNMAP_WAIT: Duration = Duration::from_millis(100);
 
-/// Begins a pin of the first range that can be watched. The call `id` must hold the result until its command
-/// has ended.
-pub fn watch(ranges: &[Range<usize>], target: Target, id: u64) -> Option<Arc<Wrapper>> {
-    // Memory that has replaced a pin's unreported must be found out before it is registered.
-    for pin in &mut table::lock().pins {
-        pin.is_retired |= !pin.watch.verify(&(0..usize::MAX));
-    }
+/// Begins a pin of the first range that can be watched. The current call, which overlaps them all, must hold the
+/// result until its command has ended.
+pub fn watch(ranges: &[Range<usize>], target: Target) -> Option<Arc<Wrapper>> {
     let mut refusal = None;
-    for range in ranges.iter().filter(|range| !driver_memory::overlaps(range)) {
+    for range in ranges.iter().filter(|range| !is_in_another_call(range)) {
+        let mut table = table::lock();
+        table.histories.entry(target.scope).or_default().spend(range);
+        if table.is_closed || driver_memory::overlaps(range) {
+            continue;
+        }
+        // Memory that has replaced a pin's unreported must be found out before it is registered.
+        for pin in &mut table.pins {
+            pin.is_retired |= !pin.watch.verify(&(0..usize::MAX));
+        }
+        drop(table);
         let wrapper = Arc::new(Wrapper::new(target, range));
         match Watch::begin(&wrapper.bytes) {
-            Ok(watch) => return insert(wrapper, watch?, id),
+            Ok(watch) => return insert(wrapper, watch?),
             Err(cause) => refusal = Some(cause),
         }
     }
@@ -38,10 +45,15 @@ pub fn watch(ranges: &[Range<usize>], target: Target, id: u64) -> Option<Arc<Wra
     None
 }
 
-fn insert(wrapper: Arc<Wrapper>, watch: Watch, id: u64) -> Option<Arc<Wrapper>> {
+/// A call that has been admitted already would not know of a new pin.
+fn is_in_another_call(bytes: &Range<usize>) -> bool {
+    objects::map_traffic(|_, traffic| traffic.calls_on(bytes)).into_iter().sum::<usize>() > 1
+}
+
+fn insert(wrapper: Arc<Wrapper>, watch: Watch) -> Option<Arc<Wrapper>> {
     let bytes = &wrapper.bytes;
     let mut table = table::lock();
-    if table.is_closed || table.has_another_call_on(bytes, id) || driver_memory::overlaps(bytes) {
+    if table.is_closed || driver_memory::overlaps(bytes) {
         return None;
     }
     let pin = Pin {
@@ -50,13 +62,17 @@ fn insert(wrapper: Arc<Wrapper>, watch: Watch, id: u64) -> Option<Arc<Wrapper>> 
         stage: Stage::Marking,
         is_retired: false,
         markers: Vec::new(),
-        last_call: table.clock,
+        last_call: table.clock + 1,
         unpaid: price().of(bytes),
     };
     table.insert(pin, *MAX_BYTES);
     drop(table);
 
-    let markers = objects::mark_queues_that_may_use(bytes);
+    // The queue of a call that has just returned is marked, since the marking comes second.
+    let markers = match is_in_another_call(bytes) {
+        true => None,
+        false => objects::mark_queues(|_, traffic| traffic.may_use(bytes)),
+    };
     let mut table = table::lock();
     if let Some(at) = table.position(&wrapper).filter(|&at| table.pins[at].stage == Stage::Marking)
     {
@@ -129,19 +145,17 @@ pub fn try_to_end(table: MutexGuard<Table>, at: usize, blocking: Blocking) -> bo
         pause();
         return true;
     }
-    if table.may_end(pin) {
+    let spares_own_context = pin.wrapper.target.quirks.pin_method == PinMethod::Wrap;
+    if !pin.is_known_to_driver()
+        || pin.wrapper.is_mapped()
+        || pending::is_free(&pin.wrapper, spares_own_context)
+    {
         end(table, at);
         return true;
     }
-    let users: Vec<_> =
-        table.commands.iter().filter(|command| command.uses(&pin.wrapper)).cloned().collect();
+    let wrapper = Arc::as_ptr(&pin.wrapper);
     drop(table);
-    // The latest is the likeliest not to have ended.
-    let have_ended = !users.is_empty() && users.iter().rev().all(|user| user.event.has_ended());
-    if have_ended {
-        forget(users);
-    }
-    have_ended
+    pending::forget_users(wrapper)
 }
 
 /// Ends all the retired pins that `is_meant` picks, as far as [`try_to_end`] can.
@@ -164,26 +178,6 @@ pub fn pause() {
     thread::sleep(Duration::from_micros(50));
 }
 
-/// Takes commands that have ended out of the table, in whose order they must be.
-fn forget(ended: Vec<Arc<PendingCommand>>) {
-    let mut table = table::lock();
-    let mut from = 0;
-    let is_kept = |command: &Arc<PendingCommand>| {
-        // Another thread may have forgotten some of them already.
-        from += ended[from..].partition_point(|ended| ended.number < command.number);
-        ended.get(from).is_none_or(|ended| ended.number != command.number)
-    };
-    table.commands.retain(is_kept);
-    drop(table);
-}
-
-/// Forgets all commands that have ended. Their events would keep their queues and contexts alive.
-fn forget_all_that_have_ended() {
-    let mut commands = Vec::from(table::lock().commands.clone());
-    commands.retain(|command| command.event.has_ended());
-    forget(commands);
-}
-
 fn retire_stale() {
     for pin in &mut table::lock().pins {
         pin.is_retired |= pin.watch.is_stale();
@@ -199,16 +193,18 @@ pub fn end_unwanted(blocking: Blocking) {
 
 /// The background thread's work. Returns whether there may be more of it.
 pub fn tend() -> bool {
-    forget_all_that_have_ended();
+    pending::forget_all_that_have_ended();
     end_unwanted(Blocking::Yes);
+    // The commands of a pin that has ended still hold its buffer or its context.
+    let live: Vec<_> = table::lock().pins.iter().map(|pin| Arc::as_ptr(&pin.wrapper)).collect();
+    pending::mark(|wrapper| !live.contains(&Arc::as_ptr(wrapper)));
     let is_wanted = |pin: &&Pin| pin.stage == Stage::Wanted && pin.wrapper.may_pin_between_calls();
     let wanted: Vec<_> =
         table::lock().pins.iter().filter(is_wanted).map(|pin| pin.wrapper.clone()).collect();
     for wrapper in wanted {
         pin(&wrapper);
     }
-    let table = table::lock();
-    !(table.pins.is_empty() && table.commands.is_empty())
+    Wrapper::any_exists()
 }
 
 /// Ends stale pins before any call at all, since memory that the driver allocates for itself may come to lie
@@ -218,7 +214,7 @@ pub fn tend() -> bool {
 pub fn end_stale() {
     static SEEN: AtomicU64 = AtomicU64::new(0);
 
-    if watcher::changes() == SEEN.load(SeqCst) || watcher::is_forked() {
+    if watcher::changes() == SEEN.load(SeqCst) || !watcher::has_started() {
         return;
     }
     let changes = watcher::changes();
@@ -244,7 +240,7 @@ pub fn forget_context(context: Raw) {
     }
     table.histories.remove(&(context as usize));
     drop(table);
-    forget_all_that_have_ended();
+    pending::forget_all_that_have_ended();
     // The caller may be a driver's callback, so it waits only so long for the background to unmap.
     end_unwanted(Blocking::No);
     background::wake();

@@ -19,7 +19,7 @@ use super::userfaultfd::{Change, Userfaultfd};
 use super::{MAX_PINS, background};
 
 static USERFAULTFD: OnceLock<Result<Userfaultfd, Refusal>> = OnceLock::new();
-static IS_FORKED: AtomicBool = AtomicBool::new(false);
+static HAS_STARTED: AtomicBool = AtomicBool::new(false);
 
 /// Half of them are for pins that have been retired, and wait for their last commands.
 static SLOTS: [Slot; 2 * MAX_PINS] = [const { Slot::free() }; 2 * MAX_PINS];
@@ -48,9 +48,14 @@ impl Slot {
     }
 }
 
-/// A forked child has pages of its own, no registration and none of our threads.
+/// Whether there can be any pins. A forked child has pages of its own, no registration and none of our threads.
+pub fn has_started() -> bool {
+    HAS_STARTED.load(SeqCst)
+}
+
+/// Such a child must leave the pins' locks alone, since a thread of its parent may have held them.
 pub fn is_forked() -> bool {
-    IS_FORKED.load(SeqCst)
+    !has_started() && matches!(USERFAULTFD.get(), Some(Ok(_)))
 }
 
 /// A number that differs once any registered memory has changed.
@@ -69,21 +74,19 @@ pub fn catch_up() {
 fn start() -> Result<Userfaultfd, Refusal> {
     extern "C" fn in_child() {
         // The descriptor acts on the parent's memory.
-        if !IS_FORKED.swap(true, SeqCst)
+        if HAS_STARTED.swap(false, SeqCst)
             && let Some(Ok(userfaultfd)) = USERFAULTFD.get()
         {
             // SAFETY: the child never uses or drops it.
             unsafe { libc::close(userfaultfd.raw()) };
         }
     }
-    static IS_RUNNING: AtomicBool = AtomicBool::new(false);
-
     let userfaultfd = Userfaultfd::open()?;
     if !userfaultfd.tells_registered_memory_from_other() {
         return Err(Refusal::OldKernel);
     }
     let run = || {
-        IS_RUNNING.store(true, SeqCst);
+        HAS_STARTED.store(true, SeqCst);
         if let Ok(userfaultfd) = USERFAULTFD.wait() {
             mark_changes(userfaultfd);
         }
@@ -92,7 +95,7 @@ fn start() -> Result<Userfaultfd, Refusal> {
         return Err(Refusal::Forbidden);
     }
     // A thread allocates as it starts, so nothing may be registered until then.
-    while !IS_RUNNING.load(SeqCst) {
+    while !has_started() {
         thread::yield_now();
     }
     // SAFETY: the handler stores to a static and closes a descriptor, which is allowed after a fork.

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 use std::ptr::{null, null_mut};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, Weak};
 
 use clferry::untyped::layer::PinMethod;
@@ -10,6 +12,8 @@ use opencl_sys::*;
 use super::{HostRange, Target, overlap};
 use crate::events::Event;
 use crate::{Raw, lock};
+
+static COUNT: AtomicUsize = AtomicUsize::new(0);
 
 /// Every command that may use the memory holds a reference to this, and the last one releases the buffer.
 pub struct Wrapper {
@@ -34,7 +38,12 @@ impl Wrapper {
     /// Only keeps the context alive, since the pin may be made while the program releases that.
     pub fn new(target: Target, bytes: &Range<usize>) -> Self {
         next!(clRetainContext(target.context as Raw));
+        COUNT.fetch_add(1, SeqCst);
         Self { target, bytes: target.aligned(bytes), buffer: Mutex::new(None) }
+    }
+
+    pub fn any_exists() -> bool {
+        COUNT.load(SeqCst) > 0
     }
 
     pub fn holds(&self, bytes: &Range<usize>) -> bool {
@@ -126,6 +135,7 @@ impl Drop for Wrapper {
     fn drop(&mut self) {
         drop(lock(&self.buffer).take());
         next!(clReleaseContext(self.target.context as Raw));
+        COUNT.fetch_sub(1, SeqCst);
     }
 }
 
