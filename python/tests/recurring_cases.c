@@ -210,6 +210,50 @@ static void overrun(void) {
     }
 }
 
+/* The other context's write has ended, unfinished and with no event, before its queue is held for other work. */
+static void replaced_behind_other_work(void) {
+    unsigned char *host = allocate(MIB);
+    recur(sides, host, MIB);
+    REQUIRE(moves_right(&sides[1], UP, LINEAR, host, MIB, CL_FALSE));
+    cl_event gate = clCreateUserEvent(sides[1].context, NULL);
+    CHECK(clEnqueueMarkerWithWaitList(sides[1].queue, 1, &gate, NULL));
+    REQUIRE(unmap(host) && creates_right(sides, IMAGE, CL_MEM_COPY_HOST_PTR, host, MIB));
+    CHECK(clSetUserEventStatus(gate, CL_COMPLETE));
+    CHECK(clFinish(sides[1].queue));
+}
+
+/* The other context's write is still running, with no event, when another part of its pin is replaced. */
+static void replaced_beside_a_running_command(void) {
+    for (int round = 0; round < 10; round++) {
+        unsigned char *host = allocate(MIB), *half = host + MIB / 2;
+        recur(sides, host, MIB);
+        for (int i = 0; i < 50; i++) CHECK(clEnqueueFillBuffer(sides[1].queue, sides[1].buffer, "", 1, 0, MIB, 0, NULL, NULL));
+        move(&sides[1], UP, LINEAR, host, MIB / 2, CL_FALSE, NULL, NULL);
+        REQUIRE(map_at(half, MIB / 2, MAP_PRIVATE | MAP_FIXED) == half && moves_right(sides, UP, LINEAR, half, MIB / 2, CL_TRUE));
+        REQUIRE(has_arrived(&sides[1], LINEAR, host, MIB / 2));
+    }
+}
+
+/* Calls that the driver refuses start in a pin on which another context's write is pending. */
+static void refused(void) {
+    unsigned char *host = allocate(MIB);
+    recur(sides, host, MIB);
+    cl_event gate = clCreateUserEvent(sides[1].context, NULL);
+    move(&sides[1], UP, LINEAR, host, MIB, CL_FALSE, gate, NULL);
+    const size_t origin[3] = {0}, regions[][3] = {{ROW, 0, 1}, {ROW, (size_t)1 << 50, 1}};
+    for (size_t i = 0; i < COUNT(regions); i++) {
+        REQUIRE(clEnqueueReadBufferRect(sides->queue, sides->buffer, CL_FALSE, origin, origin, regions[i], 0, 0, 0, 0, host,
+                                        0, NULL, NULL) == CL_INVALID_VALUE);
+    }
+    CHECK(clSetUserEventStatus(gate, CL_COMPLETE));
+    CHECK(clFinish(sides[1].queue));
+
+    host = allocate(MIB);
+    recur(sides, host, MIB);
+    cl_int code;
+    REQUIRE(!clCreateBuffer(sides->context, CL_MEM_COPY_HOST_PTR, 64 * MIB, host, &code) && code == CL_INVALID_BUFFER_SIZE);
+}
+
 static sem_t called;
 
 static void CL_CALLBACK write_past_the_pin(cl_event event, cl_int status, void *host) {
@@ -410,7 +454,8 @@ int main(int argc, char **argv) {
         void (*run)(void);
     } cases[] = {
         CASE(replaced), CASE(replaced_under_a_pin_by_hand), CASE(half_replaced), CASE(shapes), CASE(parts),
-        CASE(growing), CASE(far_rows), CASE(overrun), CASE(overrun_in_a_callback), CASE(pipeline),
+        CASE(growing), CASE(far_rows), CASE(overrun), CASE(replaced_behind_other_work),
+        CASE(replaced_beside_a_running_command), CASE(refused), CASE(overrun_in_a_callback), CASE(pipeline),
         CASE(earlier_command), CASE(after_discards), CASE(beside_discards), CASE(many_ranges), CASE(allocated_anew), CASE(released_contexts),
         CASE(released_under_another_context), CASE(never_blocking), CASE(forked), CASE(signalled),
         CASE(own_userfaultfd), CASE(in_a_container), CASE(wrapped_by_the_program),

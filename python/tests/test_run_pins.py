@@ -112,6 +112,16 @@ def test_a_call_may_start_in_a_pin_and_end_past_it(case, platform):
     assert case("overrun", platform)["pinning"] == 12
 
 
+def test_a_command_with_no_event_keeps_its_pin_until_it_has_ended_and_no_longer(case):
+    assert case("replaced_beside_a_running_command")["pinning"] == 10
+    assert case("replaced_behind_other_work")["calls_pinned"] == 6
+
+
+@pytest.mark.parametrize("platform", [NVIDIA, AMD])
+def test_a_wrong_call_on_a_pin_gets_the_drivers_error(case, platform):
+    assert case("refused", platform, orders=f"set most {32 << 20}")["calls_pinned"] >= 10
+
+
 def test_a_callback_does_not_wait_for_an_unmap(case, monkeypatch):
     monkeypatch.setenv("POCL_MAX_PTHREAD_COUNT", "1")
     assert case("overrun_in_a_callback", AMD)["unpinning"] == 1
@@ -143,8 +153,8 @@ def test_memory_that_is_mapped_anew_for_each_step_is_not_pinned_again_and_again(
 @VENDORS
 def test_a_released_context_lets_go_of_its_pins(case, platform):
     report = case("released_contexts", platform)
-    # A context's last command may hold it for a moment. Two more contexts live throughout.
-    assert report["pinning"] == 6 and report["pins"] <= 2 and report["contexts"] <= 2 + 4
+    # Two contexts live throughout, and each pin holds a reference to its own. A busy host may end one late.
+    assert report["pinning"] == 6 and report["pins"] <= 2 and report["contexts"] <= 2 + 2 + 1
     assert case("released_under_another_context", platform)["calls_pinned"] >= 5
 
 

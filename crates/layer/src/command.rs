@@ -96,15 +96,18 @@ impl Command {
         range: &HostRange,
         pass_on: impl PassOn,
     ) -> i32 {
+        let host = range.bytes.start as Raw;
         let admission =
             match admission.or_else(|| pins::try_admit(range, call.target(), self.blocks())) {
                 Some(admission) => admission,
                 None => match request.and_then(|request| detour::run(self, request, pass_on)) {
                     Some(code) => return code,
+                    None if request.is_some_and(|request| !request.may_fit()) => {
+                        return pass_on(self, host);
+                    }
                     None => pins::admit(range, call.target()),
                 },
             };
-        let host = range.bytes.start as Raw;
         match self.blocks() {
             Blocking::Yes => admission.call(|| pass_on(self, host)),
             Blocking::No => admission.enqueue(Some(call), range, self.event, |event| {

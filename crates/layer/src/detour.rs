@@ -18,7 +18,7 @@ use crate::transfer::Request;
 use crate::{Raw, store};
 
 /// New memory under which no stale pin lies.
-pub fn allocate(len: usize) -> Option<MmapRaw> {
+fn allocate(len: usize) -> Option<MmapRaw> {
     // It may land in the very hole that the program has left. Each such try stays mapped until one does not.
     let mut in_holes = Vec::new();
     loop {
@@ -30,6 +30,17 @@ pub fn allocate(len: usize) -> Option<MmapRaw> {
         }
         in_holes.push(memory);
     }
+}
+
+/// A copy of the program's memory. The kernel makes it, since the driver has yet to check the length.
+pub fn copy_of(start: Raw, len: usize) -> Option<MmapRaw> {
+    let copy = allocate(len)?;
+    let [from, to] =
+        [start, copy.as_mut_ptr().cast()].map(|iov_base| libc::iovec { iov_base, iov_len: len });
+    // SAFETY: it writes only into the copy.
+    let copied =
+        unsafe { libc::process_vm_readv(libc::getpid(), &raw const to, 1, &raw const from, 1, 0) };
+    (copied == len as isize).then_some(copy)
 }
 
 /// Makes a read or write, and returns its code. It is `None` if nothing has been enqueued that matters.

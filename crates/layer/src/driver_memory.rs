@@ -17,7 +17,12 @@ use crate::{Raw, device, engine, lock, pins};
 static RANGES: Mutex<BTreeMap<usize, Vec<usize>>> = Mutex::new(BTreeMap::new());
 
 /// For each start and end, how many [`Listing`]s have them.
-static LISTED: Mutex<BTreeMap<[usize; 2], usize>> = Mutex::new(BTreeMap::new());
+type List = Mutex<BTreeMap<[usize; 2], usize>>;
+
+/// The memory of objects with `CL_MEM_USE_HOST_PTR`.
+static WRAPPED: List = Mutex::new(BTreeMap::new());
+/// The host memory of commands in queues that the program has released.
+static IN_RELEASED_QUEUES: List = Mutex::new(BTreeMap::new());
 
 pub fn install(table: &mut cl_icd_dispatch) {
     table.clEnqueueMapBuffer = Some(clEnqueueMapBuffer);
@@ -36,17 +41,37 @@ pub fn overlaps(bytes: &Range<usize>) -> bool {
         lengths.iter().any(|len| start + len > bytes.start)
     };
     lock(&RANGES).range(..bytes.end).any(reaches)
-        || lock(&LISTED).range(..[bytes.end, 0]).any(|([_, end], _)| *end > bytes.start)
+        || is_wrapped(bytes)
+        || is_listed(&IN_RELEASED_QUEUES, bytes)
+}
+
+pub fn is_wrapped(bytes: &Range<usize>) -> bool {
+    is_listed(&WRAPPED, bytes)
+}
+
+fn is_listed(list: &List, bytes: &Range<usize>) -> bool {
+    lock(list).range(..[bytes.end, 0]).any(|([_, end], _)| *end > bytes.start)
 }
 
 /// Keeps new pins off some bytes, until it drops.
-pub struct Listing([usize; 2]);
+pub struct Listing {
+    list: &'static List,
+    key: [usize; 2],
+}
 
 impl Listing {
-    pub fn new(bytes: Range<usize>) -> Self {
+    pub fn wrapped(bytes: Range<usize>) -> Self {
+        Self::new(&WRAPPED, bytes)
+    }
+
+    pub fn in_released_queue(bytes: Range<usize>) -> Self {
+        Self::new(&IN_RELEASED_QUEUES, bytes)
+    }
+
+    fn new(list: &'static List, bytes: Range<usize>) -> Self {
         let key = [bytes.start, bytes.end];
-        *lock(&LISTED).entry(key).or_default() += 1;
-        Self(key)
+        *lock(list).entry(key).or_default() += 1;
+        Self { list, key }
     }
 
     pub fn last_as_long_as(self, mem: Raw) {
@@ -61,7 +86,7 @@ impl Listing {
 
 impl Drop for Listing {
     fn drop(&mut self) {
-        if let Entry::Occupied(mut count) = lock(&LISTED).entry(self.0) {
+        if let Entry::Occupied(mut count) = lock(self.list).entry(self.key) {
             *count.get_mut() -= 1;
             if *count.get() == 0 {
                 count.remove();

@@ -13,7 +13,7 @@ use opencl_sys::cl_icd::cl_icd_dispatch;
 use opencl_sys::*;
 use rustc_hash::FxHashMap;
 
-use crate::{Raw, engine, lock, store};
+use crate::{Raw, engine, lock, pins, store};
 
 type Notify = unsafe extern "C" fn(Raw, i32, Raw);
 
@@ -126,6 +126,7 @@ pub fn program_uses_callbacks() -> bool {
 }
 
 pub fn install(table: &mut cl_icd_dispatch) {
+    table.clCreateUserEvent = Some(clCreateUserEvent);
     table.clRetainEvent = Some(clRetainEvent);
     table.clReleaseEvent = Some(clReleaseEvent);
     table.clGetEventInfo = Some(clGetEventInfo);
@@ -168,6 +169,13 @@ fn drop_reference(event: Raw) {
         let removed = lock(&REPLACEMENTS).remove(&(event as usize));
         drop(removed);
     }
+}
+
+unsafe extern "C" fn clCreateUserEvent(context: Raw, code: *mut i32) -> Raw {
+    if !engine::is_own_call() {
+        pins::note_user_event();
+    }
+    next!(clCreateUserEvent(context, code))
 }
 
 unsafe extern "C" fn clRetainEvent(event: Raw) -> i32 {

@@ -23,7 +23,7 @@ pub fn create(flags: u64, host: HostRange, create: impl FnOnce(Raw) -> Raw) -> R
         return create(start);
     }
     if flags & CL_MEM_USE_HOST_PTR != 0 {
-        let listing = driver_memory::Listing::new(host.bytes.clone());
+        let listing = driver_memory::Listing::wrapped(host.bytes.clone());
         let _admission = pins::admit_for_wrapping(&host);
         let mem = create(start);
         if !mem.is_null() {
@@ -36,9 +36,8 @@ pub fn create(flags: u64, host: HostRange, create: impl FnOnce(Raw) -> Raw) -> R
     }
     if flags & CL_MEM_COPY_HOST_PTR != 0
         && host.moved > 0
-        && let Some(copy) = detour::allocate(host.moved)
+        && let Some(copy) = detour::copy_of(start, host.moved)
     {
-        unsafe { copy.as_mut_ptr().copy_from(start.cast(), host.moved) };
         return create(copy.as_mut_ptr().cast());
     }
     let _admission = pins::admit(&host, None);

@@ -225,13 +225,12 @@ unsafe extern "C" fn clReleaseCommandQueue(queue: Raw) -> i32 {
             Some(&mut Queue { owners, ref mut traffic, .. }) => {
                 let host_memory = traffic.host_memory.take().filter(|_| owners.target.is_some());
                 // No marker can follow the queue's commands later, so their memory is not pinned until they end.
-                let listing = host_memory.map(driver_memory::Listing::new);
+                let listing = host_memory.map(driver_memory::Listing::in_released_queue);
                 objects.queues.remove(&(queue as usize));
                 drop(objects);
-                if listing.is_some()
-                    && let Some(marker) = mark_the_end_of(queue)
-                {
-                    pins::forget_queue(queue, &marker);
+                let marker = listing.as_ref().and_then(|_| mark_the_end_of(queue));
+                pins::forget_queue(queue, marker.as_ref());
+                if let Some(marker) = marker {
                     marker.when_ended(|_| drop(listing));
                 }
                 drop_context_reference(owners.context);

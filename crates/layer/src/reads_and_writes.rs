@@ -111,7 +111,7 @@ unsafe extern "C" fn rect<P: HostPointer>(
         CL_COMMAND_READ_BUFFER_RECT
     };
     Command { command_type, queue, blocking, wait_count, wait_list, event }.run(
-        describe().ok_or(HostRange::at_most(host as usize, usize::MAX)),
+        describe().ok_or(HostRange::at_most(host as usize, 0)),
         pass_on! {
             clEnqueueReadBufferRect | clEnqueueWriteBufferRect,
             mem, origin, host_origin, region, row_pitch, slice_pitch, host_row, host_slice
@@ -138,13 +138,17 @@ unsafe extern "C" fn image<P: HostPointer>(
         pixels(mem, origin?, region?, [row_pitch, slice_pitch], host, P::DIRECTION)
     };
     let bound = || {
-        // The layers of an array of 1D images may be a slice pitch apart.
-        let size = match unsafe { triple(region) }.unwrap_or([usize::MAX; 3]) {
-            [width, height, 1] => [width, 1, height],
-            size => size,
-        };
         let pixel_size = info!(clGetImageInfo(mem, CL_IMAGE_ELEMENT_SIZE) -> usize);
-        HostRange::at_most(host as usize, image_len(pixel_size, size, [row_pitch, slice_pitch]))
+        let len = match unsafe { triple(region) }.filter(|_| pixel_size.is_some()) {
+            // The driver refuses the call.
+            None => 0,
+            // The layers of an array of 1D images may be a slice pitch apart.
+            Some([width, height, 1]) => {
+                image_len(pixel_size, [width, 1, height], [row_pitch, slice_pitch])
+            }
+            Some(size) => image_len(pixel_size, size, [row_pitch, slice_pitch]),
+        };
+        HostRange::at_most(host as usize, len)
     };
     let command_type =
         if P::DIRECTION.is_write() { CL_COMMAND_WRITE_IMAGE } else { CL_COMMAND_READ_IMAGE };

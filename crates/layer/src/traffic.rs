@@ -34,7 +34,7 @@ pub struct Traffic {
     gate: Option<Arc<Gate>>,
     /// Whether two have ever been inside at once.
     has_overlapped: bool,
-    /// The least range that holds the host memory of all those that did not block.
+    /// The least range that holds the host memory of all those that did not block, since it was last finished.
     pub host_memory: Option<Range<usize>>,
 }
 
@@ -234,10 +234,20 @@ pub fn install(table: &mut cl_icd_dispatch) {
 
 /// It adds no command, so it need not keep a call from being alone.
 unsafe extern "C" fn clFinish(queue: Raw) -> i32 {
-    if let Some(gate) = objects::with_traffic(queue, |traffic| traffic.gate.clone()).flatten() {
+    let look = |traffic: &mut Traffic| {
+        (traffic.gate.clone(), traffic.inside.is_empty().then_some(traffic.entered))
+    };
+    let (gate, entered) = objects::with_traffic(queue, look).unwrap_or_default();
+    if let Some(gate) = gate {
         gate.opened.wait();
     }
-    pins::finish(queue, || next!(clFinish(queue)))
+    let code = pins::finish(queue, || next!(clFinish(queue)));
+    objects::with_traffic(queue, |traffic| {
+        if code == CL_SUCCESS && entered == Some(traffic.entered) {
+            traffic.host_memory = None;
+        }
+    });
+    code
 }
 
 unsafe fn note_lookup(name: *const c_char, function: Raw) -> Raw {

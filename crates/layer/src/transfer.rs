@@ -90,6 +90,12 @@ impl Request {
         self.region.into_iter().fold(1, usize::saturating_mul)
     }
 
+    /// If not, the driver refuses the call without touching its memory.
+    pub fn may_fit(&self) -> bool {
+        info!(clGetMemObjectInfo(self.mem as Raw, CL_MEM_SIZE) -> usize)
+            .is_some_and(|size| self.bytes() <= size)
+    }
+
     pub fn host_range(&self) -> HostRange {
         if self.is_linear {
             return HostRange::linear(self.host, self.region[0]);
@@ -97,7 +103,8 @@ impl Request {
         let (layout, [width, height, depth]) = (self.in_host, self.region);
         let Some((len, [row, slice])) = layout.end(self.region).zip(layout.pitches(self.region))
         else {
-            return HostRange::at_most(self.host, usize::MAX);
+            // The driver refuses an empty box, and one past the end of all memory.
+            return HostRange::at_most(self.host, 0);
         };
         let [x, y, z] = layout.origin;
         let between_rows = if height > 1 { row.saturating_sub(width) } else { 0 };

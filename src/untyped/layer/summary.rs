@@ -66,7 +66,7 @@ pub const REFUSALS: [(&str, &str); 5] = [
         "no-userfaultfd",
         "the kernel or a container refuses userfaultfd, without which a pin could outlive its memory",
     ),
-    ("old-kernel", "this kernel's userfaultfd cannot watch it; that takes Linux 5.13 on x86-64"),
+    ("old-kernel", "this kernel's userfaultfd cannot write-protect, or is older than Linux 5.13"),
     (
         "own-userfaultfd",
         "the program has a userfaultfd of its own, which a pin could get in the way of",

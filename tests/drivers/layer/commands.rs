@@ -152,7 +152,9 @@ macro_rules! plain_commands {
             let command = Command { call: stringify!($name), queue, size: $size, uses: &$uses, blocking };
             let used_pins: [Option<usize>; _] = [];
             $(
-                let (owners, span) = (Owners::of_queue(queue), $span);
+                // A driver checks the call's size before it looks at the pointer.
+                let fits = |&(mem, _): &(Raw, bool)| command.size as u64 <= host_memory::mem_info(mem, CL_MEM_SIZE);
+                let (owners, span) = (Owners::of_queue(queue), if command.uses.iter().all(fits) { $span } else { 0 });
                 let has_rows = ["Rect", "Image"].iter().any(|end| stringify!($name).ends_with(end));
                 if has_rows && ($(pins::refuses_rows(owners, $pointer as usize, span))||+) {
                     return CL_INVALID_VALUE;

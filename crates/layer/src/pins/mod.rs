@@ -31,7 +31,7 @@ use crate::threshold::{self, Blocking};
 use crate::traffic::Call;
 use history::Price;
 pub use host_range::{HostRange, overlap};
-pub use pending::{finish, forget_queue};
+pub use pending::{finish, forget_queue, note_user_event};
 use table::{Pin, Stage};
 use target::MAX_BYTES;
 pub use target::Target;
@@ -56,7 +56,7 @@ pub fn try_admit(
     target: Option<&Target>,
     blocking: Blocking,
 ) -> Option<Admission> {
-    if !watcher::has_started() {
+    if !watcher::has_started() || host.bytes.is_empty() {
         return Some(Admission { wrappers: Vec::new() });
     }
     loop {
@@ -162,7 +162,7 @@ impl Admission {
             .and_then(Call::programs_queue_and_context)
             .unzip();
         let keep = |event| pending::add(queue, context, &self.wrappers, event);
-        if !event.is_null() || queue.is_none() {
+        if !event.is_null() || pending::needs_event(queue) {
             return Event::alongside(event, enqueue, |event| keep(Some(event)));
         }
         let code = enqueue(event);

@@ -1,10 +1,12 @@
 //! The commands whose calls have returned, and that may still use a pin.
 //!
-//! An event makes each command a microsecond slower, so the layer asks for none. A command is known to have
-//! ended by the event that the program has asked for, by the program's `clFinish`, or by a marker that is put
-//! behind it once its pin has to end. Entries are dropped after the lock, since that may call the driver.
+//! An event makes each command a microsecond slower, so the layer avoids asking for one. A command is known to
+//! have ended by the event that the program has asked for, by the program's `clFinish`, or by a marker that is
+//! put behind it once its pin has to end. Entries are dropped after the lock, since that may call the driver.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -19,43 +21,56 @@ use crate::{Raw, lock, objects};
 /// A marker in an idle queue ends within this.
 const MARKER_WAIT: Duration = Duration::from_micros(500);
 
-static PENDING: Mutex<Pending> =
-    Mutex::new(Pending { with_events: VecDeque::new(), without_events: Vec::new(), clock: 0 });
+/// To ask after an event is slow too, so this many in each queue are left for a `clFinish` to take.
+const LEFT_TO_A_FINISH: usize = 64;
+
+static PENDING: Mutex<Pending> = Mutex::new(Pending { queues: BTreeMap::new(), clock: 0 });
+static HAS_USER_EVENTS: AtomicBool = AtomicBool::new(false);
 
 struct Pending {
+    /// The key is `None` for the queues that the program does not hold, or no longer.
+    queues: BTreeMap<Option<usize>, Commands>,
+    clock: u64,
+}
+
+#[derive(Default)]
+struct Commands {
     /// The oldest is first.
     with_events: VecDeque<(Command, Arc<Event>)>,
-    /// Only the latest for each queue and pin.
+    /// Only the latest for each pin.
     without_events: Vec<Command>,
-    clock: u64,
 }
 
 /// A command's use of one pin.
 struct Command {
     number: u64,
-    /// It is `None` for a queue that the program does not hold, or no longer.
-    queue: Option<usize>,
     context: Option<usize>,
     wrapper: Arc<Wrapper>,
 }
 
-impl Pending {
+impl Commands {
     fn all(&self) -> impl Iterator<Item = &Command> {
         self.with_events.iter().map(|(command, _)| command).chain(&self.without_events)
     }
 
-    fn extract_with_events(
-        &mut self,
-        is_meant: impl Fn(&Command, &Arc<Event>) -> bool,
-    ) -> VecDeque<(Command, Arc<Event>)> {
-        let all = std::mem::take(&mut self.with_events).into_iter();
-        let (meant, kept) = all.partition(|(command, event)| is_meant(command, event));
-        self.with_events = kept;
-        meant
+    fn give_marker(&mut self, latest: u64, marker: &Arc<Event>) {
+        let before = self.without_events.extract_if(.., |command| command.number <= latest);
+        self.with_events.extend(before.map(|command| (command, marker.clone())));
     }
 }
 
-/// Adds a command, which needs an event unless its queue is one of the program's.
+/// Notes that the program is making a user event. A late marker could then wait for that event, long after the
+/// commands that it stands for have ended. So each command needs an event of its own from now on.
+pub fn note_user_event() {
+    if !HAS_USER_EVENTS.swap(true, SeqCst) && watcher::has_started() {
+        mark(|_| true);
+    }
+}
+
+pub fn needs_event(queue: Option<usize>) -> bool {
+    queue.is_none() || HAS_USER_EVENTS.load(SeqCst)
+}
+
 pub fn add(
     queue: Option<usize>,
     context: Option<usize>,
@@ -66,38 +81,31 @@ pub fn add(
     let mut pending = lock(&PENDING);
     pending.clock += 1;
     let number = pending.clock;
+    let Commands { with_events, without_events } = pending.queues.entry(queue).or_default();
     for wrapper in wrappers {
-        let command = || Command { number, queue, context, wrapper: wrapper.clone() };
-        let is_earlier =
-            |other: &&mut Command| other.queue == queue && Arc::ptr_eq(&other.wrapper, wrapper);
+        let command = || Command { number, context, wrapper: wrapper.clone() };
+        let is_earlier = |other: &&mut Command| Arc::ptr_eq(&other.wrapper, wrapper);
         if let Some(event) = &event {
-            pending.with_events.push_back((command(), event.clone()));
-        } else if let Some(earlier) = pending.without_events.iter_mut().find(is_earlier) {
+            with_events.push_back((command(), event.clone()));
+        } else if let Some(earlier) = without_events.iter_mut().find(is_earlier) {
             earlier.number = number;
         } else {
-            pending.without_events.push(command());
+            without_events.push(command());
         }
     }
+    // Forgetting up to two for each new one keeps the list short in a queue that is never finished.
+    let excess = with_events.len().saturating_sub(LEFT_TO_A_FINISH).min(2 * wrappers.len());
+    let oldest: Vec<_> = with_events.iter().take(excess).map(|(_, event)| event.clone()).collect();
     drop(pending);
-    if event.is_some() {
-        forget_the_oldest(2 * wrappers.len());
+    for ended in oldest.iter().take_while(|event| event.has_ended()) {
+        let is_it = |(_, event): &mut (Command, Arc<Event>)| Arc::ptr_eq(event, ended);
+        let forgotten = with_commands(queue, |commands| commands.with_events.pop_front_if(is_it));
+        drop(forgotten);
     }
 }
 
-/// Keeps the list short for a program that never finishes its queues. Asking after an event is slow, so a few
-/// are left for a `clFinish` to take.
-fn forget_the_oldest(most: usize) {
-    const LEFT: usize = 64;
-    for _ in 0..most {
-        let pending = lock(&PENDING);
-        let oldest = pending.with_events.front().filter(|_| pending.with_events.len() > LEFT);
-        let oldest = oldest.map(|(_, event)| event.clone());
-        drop(pending);
-        let Some(ended) = oldest.filter(|event| event.has_ended()) else { return };
-        let forgotten =
-            lock(&PENDING).with_events.pop_front_if(|(_, event)| Arc::ptr_eq(event, &ended));
-        drop(forgotten);
-    }
+fn with_commands<T>(queue: Option<usize>, use_them: impl FnOnce(&mut Commands) -> T) -> Option<T> {
+    lock(&PENDING).queues.get_mut(&queue).map(use_them)
 }
 
 /// Runs the program's `clFinish`, and forgets the commands that it has waited for.
@@ -107,53 +115,53 @@ pub fn finish(queue: Raw, finish: impl FnOnce() -> i32) -> i32 {
     }
     let latest = lock(&PENDING).clock;
     let code = finish();
+    let take_ended = |Commands { with_events, without_events }: &mut Commands| {
+        let has_ended = |command: &Command| command.number <= latest;
+        let count = with_events.iter().take_while(|(command, _)| has_ended(command)).count();
+        let without: Vec<_> = without_events.extract_if(.., |command| has_ended(command)).collect();
+        (Vec::from_iter(with_events.drain(..count)), without)
+    };
     if code == CL_SUCCESS {
-        let has_ended =
-            |command: &Command| command.queue == Some(queue as usize) && command.number <= latest;
-        let mut pending = lock(&PENDING);
-        let with_events = pending.extract_with_events(|command, _| has_ended(command));
-        let without: Vec<_> =
-            pending.without_events.extract_if(.., |command| has_ended(command)).collect();
-        drop(pending);
-        drop((with_events, without));
+        drop(with_commands(Some(queue as usize), take_ended));
     }
     code
 }
 
-/// Gives the commands of a queue that the program is releasing a marker that follows them all.
-pub fn forget_queue(queue: Raw, marker: &Event) {
+/// Notes that the program is releasing a queue. `marker` follows all its commands, unless they have ended.
+pub fn forget_queue(queue: Raw, marker: Option<&Event>) {
     if !watcher::has_started() {
         return;
     }
-    give_marker(queue as usize, u64::MAX, marker.share());
-    for (command, _) in &mut lock(&PENDING).with_events {
-        command.queue.take_if(|own| *own == queue as usize);
+    let Some(mut commands) = lock(&PENDING).queues.remove(&Some(queue as usize)) else { return };
+    if let Some(marker) = marker {
+        commands.give_marker(u64::MAX, &Arc::new(marker.share()));
     }
-}
-
-fn give_marker(queue: usize, latest: u64, marker: Event) {
-    let marker = Arc::new(marker);
-    let Pending { with_events, without_events, .. } = &mut *lock(&PENDING);
-    let is_before =
-        |command: &mut Command| command.queue == Some(queue) && command.number <= latest;
-    with_events
-        .extend(without_events.extract_if(.., is_before).map(|command| (command, marker.clone())));
+    lock(&PENDING).queues.entry(None).or_default().with_events.append(&mut commands.with_events);
 }
 
 /// Puts markers behind the commands without an event that use these pins. Returns whether there were any.
 pub fn mark(is_meant: impl Fn(&Arc<Wrapper>) -> bool) -> bool {
     let pending = lock(&PENDING);
-    let meant = pending.without_events.iter().filter(|command| is_meant(&command.wrapper));
-    let queues: FxHashSet<usize> = meant.filter_map(|command| command.queue).collect();
-    let latest = pending.clock;
+    let has_any = |commands: &Commands| {
+        commands.without_events.iter().any(|command| is_meant(&command.wrapper))
+    };
+    let meant = pending.queues.iter().filter(|(_, commands)| has_any(commands));
+    let (queues, latest) = (Vec::from_iter(meant.filter_map(|(queue, _)| *queue)), pending.clock);
     drop(pending);
     for &queue in &queues {
-        for marker in objects::mark_queues(|other, _| other as usize == queue).into_iter().flatten()
-        {
-            give_marker(queue, latest, marker);
+        let markers = objects::mark_queues(|other, _| other as usize == queue);
+        for marker in markers.into_iter().flatten().map(Arc::new) {
+            with_commands(Some(queue), |commands| commands.give_marker(latest, &marker));
         }
     }
     !queues.is_empty()
+}
+
+/// Whether a look through all commands would slow a call down.
+pub fn is_long() -> bool {
+    let count: usize =
+        lock(&PENDING).queues.values().map(|commands| commands.with_events.len()).sum();
+    count > 16 * LEFT_TO_A_FINISH
 }
 
 /// Whether nothing holds the wrapper but its pin, and commands of its own context if those `may_remain`.
@@ -162,8 +170,8 @@ pub fn is_free(wrapper: &Arc<Wrapper>, may_remain: bool) -> bool {
         Arc::ptr_eq(&command.wrapper, wrapper) && command.context == Some(wrapper.target.context)
     };
     let pending = lock(&PENDING);
-    let remaining = if may_remain { pending.all().filter(is_own).count() } else { 0 };
-    Arc::strong_count(wrapper) == 1 + remaining
+    let own = pending.queues.values().flat_map(Commands::all).filter(is_own);
+    Arc::strong_count(wrapper) == 1 + if may_remain { own.count() } else { 0 }
 }
 
 /// Forgets the commands that use a pin, if there are any and they have all ended. Returns whether it did.
@@ -190,13 +198,17 @@ pub fn forget_all_that_have_ended() {
 
 fn events_of(is_meant: impl Fn(&Arc<Wrapper>) -> bool) -> Vec<Arc<Event>> {
     let pending = lock(&PENDING);
-    let meant = pending.with_events.iter().filter(|(command, _)| is_meant(&command.wrapper));
-    meant.map(|(_, event)| event.clone()).collect()
+    let all = pending.queues.values().flat_map(|commands| &commands.with_events);
+    all.filter(|(command, _)| is_meant(&command.wrapper)).map(|(_, event)| event.clone()).collect()
 }
 
 fn forget(ended: &[Arc<Event>]) {
     let ended: FxHashSet<_> = ended.iter().map(Arc::as_ptr).collect();
-    let forgotten =
-        lock(&PENDING).extract_with_events(|_, event| ended.contains(&Arc::as_ptr(event)));
-    drop(forgotten);
+    let mut forgotten: Vec<VecDeque<_>> = Vec::new();
+    for Commands { with_events, .. } in lock(&PENDING).queues.values_mut() {
+        let all = std::mem::take(with_events).into_iter();
+        let (gone, kept) = all.partition(|(_, event)| ended.contains(&Arc::as_ptr(event)));
+        *with_events = kept;
+        forgotten.push(gone);
+    }
 }

@@ -148,7 +148,7 @@ impl Table {
     ) -> Option<Range<usize>> {
         // Neighbours whose aligned ranges overlap must share a pin.
         let aligned = target.aligned(&host.bytes);
-        let mut range = aligned.clone();
+        let mut range = Some(aligned.clone()).filter(|range| !range.is_empty())?;
         for pin in self.pins.iter().filter(|pin| !pin.is_retired && pin.is_seen_by(Some(target))) {
             if pin.stage > Stage::Watched && overlap(pin.bytes(), &aligned) {
                 range = range.start.min(pin.bytes().start)..range.end.max(pin.bytes().end);

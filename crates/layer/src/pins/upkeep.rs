@@ -18,7 +18,7 @@ use super::{Target, background, pending, price};
 use crate::threshold::Blocking;
 use crate::{Raw, counters, driver_memory, objects};
 
-const UNMAP_WAIT: Duration = Duration::from_millis(100);
+const RELEASE_WAIT: Duration = Duration::from_millis(100);
 
 /// Begins a pin of the first range that can be watched. The current call, which overlaps them all, must hold the
 /// result until its command has ended.
@@ -73,6 +73,8 @@ fn insert(wrapper: Arc<Wrapper>, watch: Watch) -> Option<Arc<Wrapper>> {
         true => None,
         false => objects::mark_queues(|_, traffic| traffic.may_use(bytes)),
     };
+    // A queue that has been released meanwhile has listed its memory instead.
+    let markers = markers.filter(|_| !driver_memory::overlaps(bytes));
     let mut table = table::lock();
     if let Some(at) = table.position(&wrapper).filter(|&at| table.pins[at].stage == Stage::Marking)
     {
@@ -94,8 +96,13 @@ pub fn pin(wrapper: &Arc<Wrapper>) -> bool {
     if !markers.iter().all(|marker| marker.has_ended()) {
         return false;
     }
+    // A marker may fail before the commands ahead of it have ended.
+    let has_failed = markers.iter().any(|marker| marker.has_failed());
 
     let mut table = table::lock();
+    if let Some(at) = table.position(wrapper) {
+        table.pins[at].is_retired |= has_failed;
+    }
     let is_ready = |&at: &usize| {
         let pin = &table.pins[at];
         let is_wanted = pin.stage == Stage::Wanted && !pin.is_retired && !pin.watch.is_stale();
@@ -188,7 +195,7 @@ fn retire_stale() {
 pub fn end_unwanted(blocking: Blocking) {
     retire_stale();
     // A buffer of the program's own over a pin's memory may use the pin unseen.
-    end_retired(|pin| pin.watch.is_stale() || !driver_memory::overlaps(pin.bytes()), blocking);
+    end_retired(|pin| pin.watch.is_stale() || !driver_memory::is_wrapped(pin.bytes()), blocking);
 }
 
 /// The background thread's work. Returns whether there may be more of it.
@@ -204,7 +211,7 @@ pub fn tend() -> bool {
     for wrapper in wanted {
         pin(&wrapper);
     }
-    Wrapper::any_exists()
+    Wrapper::exists_for(|_| true)
 }
 
 /// Ends stale pins before any call at all, since memory that the driver allocates for itself may come to lie
@@ -222,7 +229,8 @@ pub fn end_stale() {
     retire_stale();
     let is_urgent = |pin: &Pin| pin.watch.is_stale() && !pin.wrapper.is_mapped();
     end_retired(is_urgent, Blocking::No);
-    if !table::lock().pins.iter().any(is_urgent) {
+    // The next call tries again for a pin that is still in use, unless that would be slow.
+    if !table::lock().pins.iter().any(is_urgent) || pending::is_long() {
         SEEN.store(changes, SeqCst);
     }
 }
@@ -241,12 +249,11 @@ pub fn forget_context(context: Raw) {
     table.histories.remove(&(context as usize));
     drop(table);
     pending::forget_all_that_have_ended();
-    // The caller may be a driver's callback, so it waits only so long for the background to unmap.
+    // The caller may be a driver's callback, so it waits only so long for the background to do the rest.
     end_unwanted(Blocking::No);
     background::wake();
     let began = Instant::now();
-    let is_being_unmapped = |pin: &Pin| is_its_own(pin) && pin.wrapper.is_mapped();
-    while table::lock().pins.iter().any(is_being_unmapped) && began.elapsed() < UNMAP_WAIT {
+    while Wrapper::exists_for(|other| other == context as usize) && began.elapsed() < RELEASE_WAIT {
         pause();
     }
 }

@@ -2,8 +2,6 @@
 
 use std::ops::Range;
 use std::ptr::{null, null_mut};
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, Weak};
 
 use clferry::untyped::layer::PinMethod;
@@ -13,7 +11,8 @@ use super::{HostRange, Target, overlap};
 use crate::events::Event;
 use crate::{Raw, lock};
 
-static COUNT: AtomicUsize = AtomicUsize::new(0);
+/// The context of each wrapper.
+static CONTEXTS: Mutex<Vec<usize>> = Mutex::new(Vec::new());
 
 /// Every command that may use the memory holds a reference to this, and the last one releases the buffer.
 pub struct Wrapper {
@@ -38,12 +37,12 @@ impl Wrapper {
     /// Only keeps the context alive, since the pin may be made while the program releases that.
     pub fn new(target: Target, bytes: &Range<usize>) -> Self {
         next!(clRetainContext(target.context as Raw));
-        COUNT.fetch_add(1, SeqCst);
+        lock(&CONTEXTS).push(target.context);
         Self { target, bytes: target.aligned(bytes), buffer: Mutex::new(None) }
     }
 
-    pub fn any_exists() -> bool {
-        COUNT.load(SeqCst) > 0
+    pub fn exists_for(is_context: impl Fn(usize) -> bool) -> bool {
+        lock(&CONTEXTS).iter().copied().any(is_context)
     }
 
     pub fn holds(&self, bytes: &Range<usize>) -> bool {
@@ -135,7 +134,10 @@ impl Drop for Wrapper {
     fn drop(&mut self) {
         drop(lock(&self.buffer).take());
         next!(clReleaseContext(self.target.context as Raw));
-        COUNT.fetch_sub(1, SeqCst);
+        let mut contexts = lock(&CONTEXTS);
+        if let Some(at) = contexts.iter().position(|&context| context == self.target.context) {
+            contexts.swap_remove(at);
+        }
     }
 }
 
