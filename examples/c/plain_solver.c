@@ -8,7 +8,7 @@
  *
  * A number after the first is the count of steps. It takes the first two GPUs, or one twice, or else any devices.
  */
-#define _POSIX_C_SOURCE 199309L
+#define _POSIX_C_SOURCE 200112L
 #define CL_TARGET_OPENCL_VERSION 120
 #include <CL/cl.h>
 #include <stdio.h>
@@ -55,10 +55,12 @@ static float *allocate(size_t rows) {
 }
 
 static float *allocate_pinned_row(const struct part *part) {
+    void *row;
     cl_int code;
-    cl_mem buffer = clCreateBuffer(part->context, CL_MEM_ALLOC_HOST_PTR, row_size, NULL, &code);
+    check(posix_memalign(&row, 4096, row_size) == 0 ? CL_SUCCESS : CL_OUT_OF_HOST_MEMORY);
+    cl_mem buffer = clCreateBuffer(part->context, CL_MEM_USE_HOST_PTR, row_size, row, &code);
     check(code);
-    float *row = clEnqueueMapBuffer(part->queue, buffer, CL_TRUE, CL_MAP_READ | CL_MAP_WRITE, 0, row_size, 0, NULL, NULL, &code);
+    clEnqueueMapBuffer(part->queue, buffer, CL_TRUE, CL_MAP_READ | CL_MAP_WRITE, 0, row_size, 0, NULL, NULL, &code);
     check(code);
     return row;
 }

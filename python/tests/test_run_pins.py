@@ -119,7 +119,7 @@ def test_a_command_with_no_event_keeps_its_pin_until_it_has_ended_and_no_longer(
 
 @pytest.mark.parametrize("platform", [NVIDIA, AMD])
 def test_a_wrong_call_on_a_pin_gets_the_drivers_error(case, platform):
-    assert case("refused", platform, orders=f"set most {32 << 20}")["calls_pinned"] >= 10
+    assert case("refused", platform, orders=f"set most {32 << 20}")["pinning"] >= 2
 
 
 def test_a_callback_does_not_wait_for_an_unmap(case, monkeypatch):

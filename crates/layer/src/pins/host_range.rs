@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 use std::sync::LazyLock;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 
 #[derive(Clone)]
 pub struct HostRange {
@@ -33,6 +35,24 @@ impl HostRange {
         let moves_bytes_in_each_page = is_first_page_used && widest_gap < page_size();
         let whole = Self::at_most(start, len);
         Self { moved: moved.min(whole.bytes.len()), moves_bytes_in_each_page, ..whole }
+    }
+}
+
+/// The least range that holds all that have been added to it. It takes no lock.
+pub struct Hull([AtomicUsize; 2]);
+
+impl Hull {
+    pub const fn empty() -> Self {
+        Self([AtomicUsize::new(usize::MAX), AtomicUsize::new(0)])
+    }
+
+    pub fn add(&self, range: &Range<usize>) {
+        self.0[0].fetch_min(range.start, SeqCst);
+        self.0[1].fetch_max(range.end, SeqCst);
+    }
+
+    pub fn get(&self) -> Range<usize> {
+        self.0[0].load(SeqCst)..self.0[1].load(SeqCst)
     }
 }
 

@@ -56,7 +56,7 @@ pub fn try_admit(
     target: Option<&Target>,
     blocking: Blocking,
 ) -> Option<Admission> {
-    if !watcher::has_started() || host.bytes.is_empty() {
+    if !watcher::may_watch(&host.bytes) {
         return Some(Admission { wrappers: Vec::new() });
     }
     loop {

@@ -14,7 +14,7 @@ use clferry::untyped::layer::mappings;
 use clferry::untyped::layer::summary::Refusal;
 use rangemap::RangeSet;
 
-use super::host_range::{common_part, overlap, pages_of};
+use super::host_range::{Hull, common_part, overlap, pages_of};
 use super::userfaultfd::{Change, Userfaultfd};
 use super::{MAX_PINS, background};
 
@@ -27,8 +27,11 @@ static SLOTS: [Slot; 2 * MAX_PINS] = [const { Slot::free() }; 2 * MAX_PINS];
 /// Goes up before a change is read, which lets the thread that made it go on, and again once it is marked.
 static READS: AtomicU64 = AtomicU64::new(0);
 
-/// The least range that holds all pages that have been discarded while they were registered.
-static DISCARDED: [AtomicUsize; 2] = [AtomicUsize::new(usize::MAX), AtomicUsize::new(0)];
+/// All pages that have been discarded while they were registered.
+static DISCARDED: Hull = Hull::empty();
+
+/// All pages that have been watched.
+static WATCHED: Hull = Hull::empty();
 
 struct Slot {
     is_taken: AtomicBool,
@@ -53,7 +56,12 @@ pub fn has_started() -> bool {
     HAS_STARTED.load(SeqCst)
 }
 
-/// Such a child must leave the pins' locks alone, since a thread of its parent may have held them.
+/// Whether a pin can lie in the same pages as any of these bytes.
+pub fn may_watch(bytes: &Range<usize>) -> bool {
+    !bytes.is_empty() && overlap(bytes, &WATCHED.get()) && has_started()
+}
+
+/// A forked child must leave the pins' locks alone, since a thread of its parent may have held them.
 pub fn is_forked() -> bool {
     !has_started() && matches!(USERFAULTFD.get(), Some(Ok(_)))
 }
@@ -114,8 +122,7 @@ fn mark_changes(userfaultfd: &Userfaultfd) {
             Ok(Some(Change::Unmapped(pages))) => mark(&pages),
             Ok(Some(Change::Moved(places))) => places.iter().for_each(mark),
             Ok(Some(Change::Discarding(pages))) => {
-                DISCARDED[0].fetch_min(pages.start, SeqCst);
-                DISCARDED[1].fetch_max(pages.end, SeqCst);
+                DISCARDED.add(&pages);
                 mark(&pages);
             }
             Err(_) => {
@@ -163,13 +170,13 @@ impl Watch {
         let Some(slot) = SLOTS.iter().find(|slot| !slot.is_taken.swap(true, SeqCst)) else {
             return Ok(None);
         };
+        WATCHED.add(&pages);
         slot.is_stale.store(false, SeqCst);
         slot.start.store(pages.start, SeqCst);
         slot.end.store(pages.end, SeqCst);
         // Only what is seen from here on cannot have changed unnoticed.
         catch_up();
-        let discarded = DISCARDED[0].load(SeqCst)..DISCARDED[1].load(SeqCst);
-        let doubtful = common_part(&pages, &discarded).into_iter().collect();
+        let doubtful = common_part(&pages, &DISCARDED.get()).into_iter().collect();
         let parts = mappings.iter().filter_map(|mapping| common_part(mapping, &pages)).collect();
         let watch = Self { userfaultfd, slot, parts, doubtful };
         Ok(watch.verify(&pages).then_some(watch))
