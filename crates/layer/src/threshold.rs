@@ -149,8 +149,8 @@ fn measure(device: &Device, direction: Direction) -> Option<usize> {
     (!queue.is_null()).then_some(())?;
     let wins = |&size: &usize| {
         let Ok(buffer) = device.alloc::<u8>(size) else { return false };
-        let (mem, mut host) = (buffer.raw(), vec![1; size]);
-        let theirs = best_time(|| {
+        let (mem, mut host) = (buffer.raw(), vec![0; size]);
+        let theirs = best_time(&mut host, |host| {
             // New memory may lie where a pin has gone stale.
             let range = HostRange::linear(host.as_ptr().addr(), size);
             let Some(_admission) = pins::try_admit(&range, None, Blocking::Yes) else {
@@ -183,8 +183,8 @@ fn measure(device: &Device, direction: Direction) -> Option<usize> {
             };
             code == CL_SUCCESS && next!(clFinish(queue)) == CL_SUCCESS
         });
-        let ours = best_time(|| {
-            if direction.is_write() { buffer.write(&host) } else { buffer.read(&mut host) }.is_ok()
+        let ours = best_time(&mut host, |host| {
+            if direction.is_write() { buffer.write(host) } else { buffer.read(host) }.is_ok()
         });
         theirs.zip(ours).is_some_and(|(theirs, ours)| ours.mul_f64(MARGIN) < theirs)
     };
@@ -194,11 +194,13 @@ fn measure(device: &Device, direction: Direction) -> Option<usize> {
 }
 
 /// The first run pays for allocating and pinning. Each follows a pause, as a program's calls do, in
-/// which the engine's threads fall asleep. An exit ends the timing.
-fn best_time(mut run: impl FnMut() -> bool) -> Option<Duration> {
+/// which the engine's threads fall asleep. The memory has just been written, since memory that a program
+/// leaves as it is gets pinned instead. An exit ends the timing.
+fn best_time(host: &mut [u8], mut run: impl FnMut(&mut [u8]) -> bool) -> Option<Duration> {
     (0..3).try_fold(Duration::MAX, |best, _| {
         thread::sleep(Duration::from_millis(1));
+        host.fill(1);
         let began = Instant::now();
-        (!layer::is_exiting() && run()).then(|| best.min(began.elapsed()))
+        (!layer::is_exiting() && run(host)).then(|| best.min(began.elapsed()))
     })
 }
