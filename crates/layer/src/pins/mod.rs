@@ -106,10 +106,7 @@ impl Admission {
                 let wrapper = pin.wrapper.clone();
                 drop(table);
                 let may_pin_now = blocking == Blocking::Yes || !wrapper.may_pin_between_calls();
-                let is_pinned = may_pin_now && {
-                    upkeep::end_unwanted(blocking);
-                    upkeep::pin(&wrapper)
-                };
+                let is_pinned = may_pin_now && upkeep::pin_for_call(&wrapper, blocking);
                 if !is_pinned {
                     background::wake();
                 }

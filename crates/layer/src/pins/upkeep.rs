@@ -87,14 +87,29 @@ fn insert(wrapper: Arc<Wrapper>, watch: Watch) -> Option<Arc<Wrapper>> {
     Some(wrapper)
 }
 
-/// Makes a pin that is wanted, unless it must wait for earlier commands or pins. Returns whether it did.
-pub fn pin(wrapper: &Arc<Wrapper>) -> bool {
+/// Makes a pin that is wanted, or waits for the thread that has begun to. Returns whether it is made.
+pub fn pin_for_call(wrapper: &Arc<Wrapper>, blocking: Blocking) -> bool {
+    end_unwanted(blocking);
+    pin(wrapper);
+    loop {
+        let table = table::lock();
+        let stage = table.position(wrapper).map(|at| table.pins[at].stage);
+        drop(table);
+        if stage != Some(Stage::Pinning) {
+            return stage == Some(Stage::Pinned);
+        }
+        pause();
+    }
+}
+
+/// Makes a pin that is wanted, unless it must wait for earlier commands or pins.
+fn pin(wrapper: &Arc<Wrapper>) {
     let table = table::lock();
-    let Some(at) = table.position(wrapper) else { return false };
+    let Some(at) = table.position(wrapper) else { return };
     let markers = table.pins[at].markers.clone();
     drop(table);
     if !markers.iter().all(|marker| marker.has_ended()) {
-        return false;
+        return;
     }
     // A marker may fail before the commands ahead of it have ended.
     let has_failed = markers.iter().any(|marker| marker.has_failed());
@@ -108,7 +123,7 @@ pub fn pin(wrapper: &Arc<Wrapper>) -> bool {
         let is_wanted = pin.stage == Stage::Wanted && !pin.is_retired && !pin.watch.is_stale();
         is_wanted && table.has_room_for(pin, *MAX_BYTES)
     };
-    let Some(at) = table.position(wrapper).filter(is_ready) else { return false };
+    let Some(at) = table.position(wrapper).filter(is_ready) else { return };
     table.pins[at].stage = Stage::Pinning;
     // The clones in `markers` keep the events until the lock is given up.
     table.pins[at].markers.clear();
@@ -123,7 +138,6 @@ pub fn pin(wrapper: &Arc<Wrapper>) -> bool {
         table.pins.swap_remove(at);
         counters::count_refusal(Refusal::Driver);
     }
-    is_made
 }
 
 /// Ends a pin at once. No other thread may be pinning or unpinning it.
