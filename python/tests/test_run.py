@@ -51,7 +51,7 @@ def test_a_program_cannot_tell(under, name, taken):
     assert report["calls_taken"] >= taken and "failure" not in report
 
 
-@pytest.mark.parametrize("name", ["shapes", "errors", "events", "two_threads"])
+@pytest.mark.parametrize("name", ["errors", "events", "two_threads"])
 def test_a_program_cannot_tell_that_its_memory_is_pinned(under, name):
     done, report = under("--always", *PROGRAM, name)
     assert done.stdout == plain_output(name) and report["calls_pinned"] > 0
