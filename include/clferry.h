@@ -265,8 +265,8 @@ cl_int clferry_all_to_all(clferry_engine *engine,
 #define CLFERRY_MEAN 15
 
 /* Combines sources of `length` elements, element by element and from the first rank to the last, so a
- * rerun gives the same bits. A device computes the result, so at least one place must be an OpenCL
- * buffer, or an SVM or CUDA pointer. The destination may be host memory, as a dot product would want. */
+ * rerun gives the same bits. A device computes the result, or the host if no place is on one. The
+ * destination may be host memory, as a dot product would want. */
 cl_int clferry_reduce(clferry_engine *engine, const clferry_place srcs[], const clferry_place *dst,
     size_t count, size_t length, cl_uint data_type, cl_uint operation);
 

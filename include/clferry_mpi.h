@@ -4,7 +4,8 @@
  * MPI sees only host memory, so it needs no support for GPUs.
  *
  * A communicator, its requests and its exchanges may be used only by the thread that made it. Any other
- * gets CL_INVALID_OPERATION. Plain MPI_Init is enough. Started messages go on by themselves within a node.
+ * gets CL_INVALID_OPERATION, except that under MPI_THREAD_MULTIPLE any one thread at a time may make a collective.
+ * Plain MPI_Init is enough. Started messages go on by themselves within a node.
  * Between nodes they do so under MPI_THREAD_MULTIPLE, and otherwise only within calls on one of those three.
  *
  * Until a message or an exchange with other ranks has been joined or waited for, a clferry call that conflicts with

@@ -1,4 +1,4 @@
-//! Where the sources of a reduction become one: a device's scratch memory, and its kernel.
+//! Where the sources of a reduction become one: a device's scratch memory and its kernel, or else the host.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -39,12 +39,13 @@ pub struct Reducer {
 enum Site {
     OpenCl { core: Arc<Core>, scratch: Arc<Scratch>, kernel: Arc<opencl::Kernel> },
     Cuda { context: Arc<cuda::Context>, kernel: cuda::Kernel },
+    Host,
 }
 
 /// Scratch memory that is free again once this has been dropped.
 pub enum ScratchLease<'a> {
     OpenCl(Cached<'a, Region>),
-    Cuda(Region),
+    Owned(Region),
 }
 
 impl Deref for ScratchLease<'_> {
@@ -53,7 +54,7 @@ impl Deref for ScratchLease<'_> {
     fn deref(&self) -> &Region {
         match self {
             Self::OpenCl(region) => region,
-            Self::Cuda(region) => region,
+            Self::Owned(region) => region,
         }
     }
 }
@@ -92,13 +93,19 @@ impl Reducer {
         Some(kernel.map(|kernel| Self { arithmetic, site: Site::Cuda { context, kernel } }))
     }
 
+    /// On the host's threads, for ends of which none is on a device.
+    pub fn on_host(arithmetic: Arithmetic) -> Self {
+        Self { arithmetic, site: Site::Host }
+    }
+
     pub fn take_scratch(&self, len: usize) -> Result<ScratchLease<'_>> {
         match &self.site {
             Site::OpenCl { core, scratch, .. } => {
                 let allocate = |len| core.alloc(&scratch.context, len, MemoryKind::Shareable);
                 scratch.cache.take(len, allocate).map(ScratchLease::OpenCl)
             }
-            Site::Cuda { context, .. } => cuda_scratch(context, len).map(ScratchLease::Cuda),
+            Site::Cuda { context, .. } => cuda_scratch(context, len).map(ScratchLease::Owned),
+            Site::Host => host_scratch(len).map(ScratchLease::Owned),
         }
     }
 
@@ -109,6 +116,7 @@ impl Reducer {
                 core.alloc(&scratch.context, len, MemoryKind::Plain)
             }
             Site::Cuda { context, .. } => cuda_scratch(context, len),
+            Site::Host => host_scratch(len),
         }
     }
 
@@ -139,10 +147,20 @@ impl Reducer {
             Site::Cuda { kernel, .. } => {
                 route::cuda::reduce(task, *kernel, scratch, launch, copies).await
             }
+            Site::Host => {
+                let block = scratch.storage.host_block().expect("its scratch memory is the host's");
+                route::host_reduce::reduce(task, self.arithmetic.data_type, block.span(), launch)
+                    .await;
+                Ok(())
+            }
         }
     }
 }
 
 fn cuda_scratch(context: &Arc<cuda::Context>, len: usize) -> Result<Region> {
     Ok(Region::whole(Storage::new(cuda::Memory::scratch(context, len)?), len))
+}
+
+fn host_scratch(len: usize) -> Result<Region> {
+    Ok(Region::whole(Storage::address_space().temporary(len)?, len))
 }

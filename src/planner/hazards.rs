@@ -32,12 +32,19 @@ pub struct Uses {
 pub fn conflicts(allocations: &mut [Uses]) -> impl Iterator<Item = [Use; 2]> {
     allocations.iter_mut().for_each(Uses::sort);
     let count: usize = allocations.iter().map(Uses::count).sum();
-    // Walking the rows of a large rectangle takes long, so that is skipped if nothing can conflict.
+    // Walking the rows of a large rectangle takes long, so that is skipped if it can conflict with nothing.
     let may_conflict = count > 1 && allocations.iter().any(Uses::has_write);
-    let lists = allocations.iter().filter(move |_| may_conflict).flat_map(Uses::sorted_lists);
+    let has_rects = allocations.iter().any(|uses| !uses.rects.is_empty());
+    let bounds =
+        if may_conflict && has_rects { Bounds::of(allocations) } else { Bounds::default() };
+    let lists: Vec<_> = allocations
+        .iter()
+        .filter(|_| may_conflict)
+        .flat_map(|uses| uses.sorted_lists(&bounds))
+        .collect();
     // The read, and the write, that reach furthest among those seen so far.
     let mut furthest = [Use::default(), Use::default()];
-    lists.kmerge_by(|a, b| a.bytes.start < b.bytes.start).filter_map(move |next| {
+    lists.into_iter().kmerge_by(|a, b| a.bytes.start < b.bytes.start).filter_map(move |next| {
         let [read, write] = furthest
             .each_ref()
             .map(|seen| (next.bytes.start < seen.bytes.end).then(|| seen.clone()));
@@ -51,6 +58,33 @@ pub fn conflicts(allocations: &mut [Uses]) -> impl Iterator<Item = [Use; 2]> {
         }
         conflict
     })
+}
+
+/// Where all uses of a space start and end, in rising order. A rectangle counts with its gaps.
+#[derive(Default)]
+struct Bounds {
+    starts: Vec<usize>,
+    ends: Vec<usize>,
+}
+
+impl Bounds {
+    fn of(allocations: &[Uses]) -> Self {
+        let all = allocations.iter().flat_map(|uses| {
+            let ranges = uses.ranges.iter().flatten().map(|used| used.bytes.clone());
+            ranges.chain(uses.rects.iter().map(|(rect, ..)| rect.bounds()))
+        });
+        let (mut starts, mut ends): (Vec<_>, Vec<_>) =
+            all.map(|bytes| (bytes.start, bytes.end)).unzip();
+        starts.sort_unstable();
+        ends.sort_unstable();
+        Self { starts, ends }
+    }
+
+    /// How many uses reach into these bytes.
+    fn count_within(&self, bytes: Range<usize>) -> usize {
+        self.starts.partition_point(|&start| start < bytes.end)
+            - self.ends.partition_point(|&end| end <= bytes.start)
+    }
 }
 
 impl Uses {
@@ -78,9 +112,13 @@ impl Uses {
         }
     }
 
-    fn sorted_lists(&self) -> impl Iterator<Item = Box<dyn Iterator<Item = Use> + '_>> {
+    fn sorted_lists<'a>(
+        &'a self,
+        bounds: &Bounds,
+    ) -> impl Iterator<Item = Box<dyn Iterator<Item = Use> + 'a>> {
         let ranges = self.ranges.iter().map(|list| Box::new(list.iter().cloned()) as _);
-        ranges.chain(self.rects.iter().map(|&(rect, direction, index)| {
+        let rects = self.rects.iter().filter(|(rect, ..)| bounds.count_within(rect.bounds()) > 1);
+        ranges.chain(rects.map(|&(rect, direction, index)| {
             Box::new(rect.each_row().map(move |bytes| Use { bytes, direction, index })) as _
         }))
     }

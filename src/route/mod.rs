@@ -19,6 +19,7 @@ pub mod codec;
 #[cfg_attr(not(feature = "cuda"), path = "no_cuda.rs")]
 pub mod cuda;
 pub mod graph;
+pub mod host_reduce;
 pub mod launch;
 pub mod local;
 mod one_hop;

@@ -14,6 +14,13 @@ use crate::planner::route::Route;
 pub struct Stamp(JobId);
 
 impl Scheduler {
+    /// Whether any copy at all could be made inline now.
+    pub fn is_quiet(&self) -> bool {
+        self.resources.trace.is_none()
+            && lock(&self.run_queue).is_empty()
+            && lock(&self.stuck).is_empty()
+    }
+
     /// It is `None` unless a copy with these accesses could be made inline now.
     pub fn stamp_if_clear(&self, accesses: &[Access]) -> Option<Stamp> {
         let mut run_queue = lock(&self.run_queue);

@@ -275,6 +275,11 @@ impl RunQueue {
         }
     }
 
+    /// Whether it has no job, no tail and no claim.
+    pub fn is_empty(&self) -> bool {
+        self.counters.pending == 0 && self.tails.is_empty() && !self.order.has_claims()
+    }
+
     /// Whether work on these bytes would begin at once.
     pub fn is_clear(&mut self, access: &Access) -> bool {
         !self.order.conflicts_with(&access.usage())

@@ -98,7 +98,7 @@ impl Collective {
     }
 }
 
-/// A rank's part is computed on the device of its destination, or else on that of a source.
+/// A rank's part is computed on the device of its destination, or else on that of a source, or else on the host.
 fn reducer(
     arithmetic: Arithmetic,
     rank: usize,
@@ -107,7 +107,7 @@ fn reducer(
 ) -> Result<Reducer> {
     let mut ends = dsts[rank..=rank].iter().chain(&srcs[rank..]).chain(srcs).chain(dsts);
     ends.find_map(|end| Reducer::beside(&end.core, &end.region.storage, arithmetic))
-        .ok_or_else(|| Error::Invalid("a reduction needs a place on a device".into()))?
+        .unwrap_or(Ok(Reducer::on_host(arithmetic)))
 }
 
 impl Engine {

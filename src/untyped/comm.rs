@@ -108,7 +108,7 @@ impl Comm {
         &self,
         arguments: Result<(Collective, [&clferry_place; 2], usize)>,
     ) -> Result<Report> {
-        self.check_usable()?;
+        self.comm.check_usable_for_collective()?;
         let collective = arguments.as_ref().map_or(Collective::AllGather, |arguments| arguments.0);
         let ends = arguments.and_then(|(_, [src, dst], part)| {
             let (mut places, parts) =

@@ -2,18 +2,25 @@
 
 use std::ffi::c_void;
 use std::sync::Arc;
+use std::time::Duration;
 
+use super::header::clferry_place;
 use super::places::{PinnedMemory, Places};
 use crate::api::buffer::HostBuffer;
+use crate::api::buffer::extent::Extent;
 use crate::base::direction::Direction;
 use crate::base::error::{Error, Result};
 use crate::base::process;
 use crate::base::sync::lock;
+use crate::core::host::Named;
 use crate::core::plan::Plan;
+use crate::driver::span::Span;
 use crate::interop::Queue;
 use crate::memory::region::Region;
-use crate::memory::storage::Storage;
 use crate::schedule::Report;
+
+/// A marker in a queue that has no work ends within this time.
+const IDLE_QUEUE_ANSWERS: Duration = Duration::from_micros(100);
 
 #[derive(Clone)]
 pub struct Engine {
@@ -51,10 +58,59 @@ impl Engine {
         }
     }
 
-    /// Waits for the earlier work that conflicts with this use of the app's own memory.
-    pub fn wait_for_host(&self, address: usize, len: usize, direction: Direction) -> Result<()> {
-        let region = Region { storage: Storage::address_space(), offset: address, len };
+    /// Whether the caller may make a copy itself: it could overtake no work, and no setting would apply to it.
+    pub fn is_quiet(&self) -> bool {
+        let core = &self.typed.0;
+        let has_settings = core.forced.is_some() || core.has_short_timeout;
+        !process::is_forked() && !has_settings && core.scheduler.is_quiet()
+    }
+
+    /// Waits for the earlier work that conflicts with the caller's own use of `len` bytes from the place on.
+    pub unsafe fn wait_for(
+        &self,
+        place: &clferry_place,
+        len: usize,
+        direction: Direction,
+    ) -> Result<()> {
+        let region = unsafe { self.places().extent(place, len) }?.region;
         self.typed.0.scheduler.hold(region.access(direction), || ())
+    }
+
+    /// Reads the region into the app's host memory, or writes it from there. `pinned` is that memory, if it
+    /// is from `alloc_host`.
+    pub(crate) unsafe fn copy_host(
+        &self,
+        region: &Region,
+        host: *mut c_void,
+        pinned: Option<Extent>,
+        direction: Direction,
+    ) -> Result<Report> {
+        match pinned {
+            Some(pinned) => self.typed.0.copy_pinned(region, &pinned.region, direction),
+            None => {
+                let host = unsafe { Span::new(host.cast(), region.len) };
+                self.typed.0.copy_host(region, host, Named::ByPointer, direction)
+            }
+        }
+    }
+
+    /// As `copy_host`, for a place in an OpenCL queue. It is `None` if that queue has work to do, or if its
+    /// driver may hang when it is asked.
+    pub unsafe fn copy_host_if_idle(
+        &self,
+        place: &clferry_place,
+        host: *mut c_void,
+        len: usize,
+        direction: Direction,
+    ) -> Result<Option<Report>> {
+        let mut places = self.places();
+        let region = unsafe { places.extent(place, len) }?.region;
+        let queue = &unsafe { places.queue(place.queue) }?.queue;
+        if queue.info().quirks.single_threaded || !queue.drains_within(IDLE_QUEUE_ANSWERS)? {
+            return Ok(None);
+        }
+        let pinned = self.pinned.find(host.addr(), len)?;
+        unsafe { self.copy_host(&region, host, pinned, direction) }.map(Some)
     }
 
     /// For the places of one blocking call.

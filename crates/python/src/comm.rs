@@ -29,10 +29,14 @@ impl Comm {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn open(&self, py: Python<'_>) -> PyResult<OpenComm> {
-        let open = self.state().clone().ok_or_else(|| {
+    fn unless_closed(&self, py: Python<'_>) -> PyResult<OpenComm> {
+        self.state().clone().ok_or_else(|| {
             exception_for(py, CL_INVALID_OPERATION, "the communicator has been closed".into())
-        })?;
+        })
+    }
+
+    pub fn open(&self, py: Python<'_>) -> PyResult<OpenComm> {
+        let open = self.unless_closed(py)?;
         open.check_usable().map_err(|error| exception(py, error))?;
         Ok(open)
     }
@@ -113,7 +117,7 @@ impl Comm {
         size: usize,
         arguments: (i32, i32),
     ) -> PyResult<()> {
-        let (open, (first, second)) = (self.open(py)?, arguments);
+        let (open, (first, second)) = (self.unless_closed(py)?, arguments);
         let collective = match name {
             "broadcast" => Ok(RankCollective::Broadcast { root: first }),
             "all_gather" => Ok(RankCollective::AllGather),
@@ -131,7 +135,7 @@ impl Comm {
 
     /// Takes part in a collective whose arguments this rank has refused, so that the others do not wait.
     pub fn refuse_collective(&self, py: Python<'_>) -> PyResult<()> {
-        let open = self.open(py)?;
+        let open = self.unless_closed(py)?;
         let _ = gil::released(py, || unsafe { open.collective(Err(clferry::Error::Cancelled)) });
         Ok(())
     }

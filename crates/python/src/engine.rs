@@ -4,6 +4,7 @@ use std::ptr::with_exposed_provenance_mut;
 use std::time::Duration;
 
 use clferry::untyped::{self, Collective, Direction, Lengths, arithmetic};
+use pyo3::buffer::PyUntypedBuffer;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -27,6 +28,10 @@ struct Settings {
 
 fn optional_truth(value: &Bound<'_, PyAny>) -> PyResult<Option<bool>> {
     if value.is_none() { Ok(None) } else { value.is_truthy().map(Some) }
+}
+
+fn direction(is_written: bool) -> Direction {
+    if is_written { Direction::Write } else { Direction::Read }
 }
 
 impl Settings {
@@ -63,15 +68,31 @@ impl Engine {
             .map(|engine| Self(DroppedWithoutGil::new(untyped::Engine::new(engine))))
     }
 
-    fn wait_for_host(
+    /// Whether a copy that an array library makes now could overtake no work of the engine's.
+    fn is_quiet(&self) -> bool {
+        self.0.is_quiet()
+    }
+
+    fn wait_for(&self, py: Python<'_>, place: Place, len: usize, is_written: bool) -> PyResult<()> {
+        call(py, || unsafe { self.0.wait_for(&place.raw(), len, direction(is_written)) })
+    }
+
+    /// Writes a contiguous buffer to an OpenCL place, or reads that into it. It gives the route, or
+    /// `None` if the place's queue has work, for which only a transfer can wait interruptibly.
+    fn copy_if_idle(
         &self,
         py: Python<'_>,
-        address: usize,
-        len: usize,
+        place: Place,
+        host: &Bound<'_, PyAny>,
         is_written: bool,
-    ) -> PyResult<()> {
-        let direction = if is_written { Direction::Write } else { Direction::Read };
-        call(py, || self.0.wait_for_host(address, len, direction))
+    ) -> PyResult<Option<&'static str>> {
+        let buffer = PyUntypedBuffer::get(host)?;
+        let (address, len) = (buffer.buf_ptr().expose_provenance(), buffer.len_bytes());
+        let report = call(py, || unsafe {
+            let host = with_exposed_provenance_mut(address);
+            self.0.copy_host_if_idle(&place.raw(), host, len, direction(is_written))
+        })?;
+        Ok(report.map(|report| report.route.name()))
     }
 
     fn alloc_host(&self, py: Python<'_>, queue: usize, size: usize) -> PyResult<usize> {

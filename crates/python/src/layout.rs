@@ -3,6 +3,7 @@
 //! Each pair of numbers is for the source and for the destination.
 
 use itertools::Itertools;
+use pyo3::prelude::*;
 
 #[derive(Clone, Copy)]
 struct Axis {
@@ -23,6 +24,16 @@ pub struct Layout {
     first: [isize; 2],
     /// The axes that a rectangle cannot cover. There is a rectangle for each step along them.
     outer: Vec<Axis>,
+}
+
+/// How many moves a copy between arrays of these strides takes, and how many contiguous bytes their rows have.
+#[pyfunction]
+pub fn cut(shape: Vec<usize>, item_size: usize, strides: [Vec<isize>; 2]) -> (usize, usize) {
+    if item_size == 0 || shape.contains(&0) {
+        return (0, 0);
+    }
+    let layout = Layout::new(&shape, item_size, [&strides[0], &strides[1]]);
+    (layout.count(), layout.region[0])
 }
 
 impl Layout {

@@ -10,6 +10,7 @@
 #[cfg(target_os = "linux")]
 mod comm;
 mod convert;
+mod dlpack;
 mod engine;
 mod exchange;
 mod gil;
@@ -54,11 +55,13 @@ fn is_single_threaded(platform: &str) -> bool {
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<dlpack::DLPackTensor>()?;
     module.add_class::<engine::Engine>()?;
     module.add_class::<exchange::Exchange>()?;
     #[cfg(target_os = "linux")]
     module.add_class::<comm::Comm>().and_then(|()| module.add_class::<comm::Request>())?;
     module.add_function(wrap_pyfunction!(address_of, module)?)?;
+    module.add_function(wrap_pyfunction!(layout::cut, module)?)?;
     module.add_function(wrap_pyfunction!(devices, module)?)?;
     module.add_function(wrap_pyfunction!(is_single_threaded, module)?)?;
     module.add_function(wrap_pyfunction!(gil::prepare_for_exit, module)?)?;

@@ -2,6 +2,7 @@
 
 use std::ptr::{null, null_mut};
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
 use cl3::command_queue::{
     CL_QUEUE_CONTEXT, CL_QUEUE_DEVICE, CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE, CL_QUEUE_PROPERTIES,
@@ -151,6 +152,17 @@ impl Queue {
             false => self.marker().and_then(|marker| marker.wait()),
         };
         finished.map_err(|error| error.during("waiting for the app's queue"))
+    }
+
+    /// Whether the queue's earlier work ends within a time that is short enough to spin for.
+    pub fn drains_within(&self, time: Duration) -> Result<bool> {
+        let (marker, began) = (self.marker()?, Instant::now());
+        while !marker.is_complete()? {
+            if began.elapsed() > time {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// Keeps new work off this queue: on some drivers one error fails it for good.

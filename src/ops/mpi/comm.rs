@@ -41,6 +41,8 @@ pub struct Comm {
     pub(super) node_rank: usize,
     /// The messages that may not have been waited for. Closing ends them, and their claims.
     started: Mutex<Vec<(Weak<Job>, Weak<Claim>)>>,
+    /// Held by the thread that is in a collective, or is closing the communicator.
+    pub(super) voting: Mutex<()>,
 }
 
 /// One end of a message that has been checked and has claimed its bytes. Starting it cannot fail.
@@ -103,6 +105,7 @@ impl Comm {
             membership,
             node_rank,
             started: Mutex::default(),
+            voting: Mutex::default(),
         })
     }
 
@@ -127,6 +130,16 @@ impl Comm {
     /// Whether this thread may use the communicator now.
     pub fn check_usable(&self) -> Result<()> {
         check_thread(&self.endpoint)?;
+        self.endpoint.mailbox.check_running()
+    }
+
+    /// A collective has ended when its call returns, so any thread that may call MPI may make one. PyTorch
+    /// reduces gradients on a thread of its own.
+    pub fn check_usable_for_collective(&self) -> Result<()> {
+        if !self.endpoint.mailbox.allows_any_thread() {
+            return self.check_usable();
+        }
+        process::refuse_if_forked()?;
         self.endpoint.mailbox.check_running()
     }
 
@@ -295,6 +308,7 @@ impl Comm {
         if self.check_usable().is_err() || thread::panicking() {
             return;
         }
+        let _voting = lock(&self.voting);
         self.endpoint.begin_closing();
         let all_have_voted = self.vote_until_quiet().is_ok();
         if !all_have_voted {

@@ -77,6 +77,10 @@ impl Order {
         self.graph.finish(id)
     }
 
+    pub fn has_claims(&self) -> bool {
+        !self.claims.is_empty()
+    }
+
     /// The index of the first usage that conflicts with a claim.
     pub fn find_claimed(&mut self, mut usages: impl Iterator<Item = Usage>) -> Option<usize> {
         if self.claims.is_empty() {

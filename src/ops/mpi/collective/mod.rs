@@ -4,7 +4,9 @@ mod by_messages;
 mod by_mpi;
 mod encoding;
 
-use std::sync::Arc;
+use std::sync::{Arc, TryLockError};
+
+use cl3::error_codes::CL_INVALID_OPERATION;
 
 use self::by_messages::ByMessages;
 use self::by_mpi::ByMpi;
@@ -135,7 +137,15 @@ struct Prepared {
 impl Comm {
     /// A rank whose arguments are wrong still calls this, so that the others do not wait for it.
     pub(crate) fn collective(&self, collective: Collective, ends: Result<Ends>) -> Result<Report> {
-        self.check_usable()?;
+        self.check_usable_for_collective()?;
+        // The ranks could take two threads' calls in different orders.
+        let _voting = match self.voting.try_lock() {
+            Err(TryLockError::WouldBlock) => {
+                let problem = "another thread is in a collective of this communicator";
+                return Err(Error::bad_handle(CL_INVALID_OPERATION, problem));
+            }
+            held => held,
+        };
         let prepared = ends.and_then(|ends| self.prepare(collective, ends));
         let ballot = prepared.as_ref().map_or(collective.ballot(), |prepared| Ballot {
             bytes: prepared.arguments.part as i64,
