@@ -1,12 +1,14 @@
 """Moves arrays between compute devices of any vendor at the speed of the link.
 
     import clferry
+    model = clferry.to_device(model, "cuda")
     clferry.copy(src, dst)
 
-Either end may be an array of PyOpenCL, NumPy, CuPy, PyTorch, JAX or Numba, on a device or the host.
+Arrays may be those of PyTorch, JAX, NumPy, CuPy, PyOpenCL, Numba or any library with DLPack.
 """
 
 from . import _native
+from ._arrays.opencl import with_queue
 from ._blocks import ArrayBlock, Block, Grid
 from ._collectives import (
     all_gather,
@@ -21,9 +23,8 @@ from ._collectives import (
 from ._engine import Device, Settings, configure, devices, settings
 from ._errors import CancelledError, DriverError, Error, LayoutError
 from ._exchange import Exchange
-from ._memory import pinned_empty, to_device, to_host
 from ._mpi import Communicator, Probed, Request, Status
-from ._opencl import with_queue
+from ._placement import pinned_empty, to_device, to_host
 from ._prefetch import prefetch
 from ._running import Report
 from ._transfer import Transfer, copy, copy_async

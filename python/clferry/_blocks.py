@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from . import _moves, _native
-from ._describe import describe
-from ._ends import End, Place
+from ._arrays import describe
+from ._arrays.end import End, Place
 from ._errors import LayoutError
 
 Box: TypeAlias = Sequence[slice | range | tuple[int, int]]

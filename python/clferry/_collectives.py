@@ -1,22 +1,29 @@
-"""Collectives over contiguous arrays, one for each rank, which may be on any devices.
+"""Collectives over arrays, one for each rank, which may be on any devices.
 
 Each starts after the arrays' earlier work, and returns when it has ended. An array counts as the
 row of its elements in C order. A destination may be the very source that it is filled from.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from . import _moves
-from ._describe import describe
-from ._ends import End
+from . import _moves, _stand_ins
+from ._arrays import describe
+from ._arrays.end import End, tight_strides
 from ._engine import engine
 from ._errors import LayoutError
 from ._running import Running
+from ._targets import target_beside
+from ._transfer import copy_ends
 
 # The C API's constants, which count from 1 and from 11.
 _TYPES = ("int32", "uint32", "int64", "uint64", "float32", "float64", "float16", "bfloat16")
 _OPERATIONS = ("sum", "product", "min", "max", "mean")
+
+
+# These treat all elements alike, so their order does not matter.
+_ELEMENTWISE = ("broadcast", "reduce", "all_reduce")
 
 
 def ends_of(srcs: Sequence[Any], dsts: Sequence[Any]) -> tuple[list[End], list[End]]:
@@ -25,11 +32,55 @@ def ends_of(srcs: Sequence[Any], dsts: Sequence[Any]) -> tuple[list[End], list[E
         raise ValueError("a collective needs at least one rank")
     for end in sources + destinations:
         _moves.require_same_type(sources[0], end)
-        if end.image is not None or not end.is_contiguous():
-            raise LayoutError("a collective needs contiguous arrays in C order; copy to one first")
+        refuse_image(end)
     for end in destinations:
         _moves.as_whole_destination(end)
     return sources, destinations
+
+
+def refuse_image(end: End) -> None:
+    if end.image is not None:
+        raise LayoutError("a collective takes no image; copy it to an array first")
+
+
+class InCOrder:
+    """The ends of a collective, with a contiguous copy on its own device for each that needs one."""
+
+    def __init__(self, srcs: Sequence[End], dsts: Sequence[End]) -> None:
+        self._stand_ins: dict[Any, End] = {}
+        self.srcs, self.dsts = [self._of(end) for end in srcs], [self._of(end) for end in dsts]
+        for own, stand_in in zip(srcs, self.srcs, strict=True):
+            if stand_in is not own:
+                copy_ends(own, stand_in)
+        self._results = [
+            pair for pair in zip(self.dsts, dsts, strict=True) if pair[0] is not pair[1]
+        ]
+        for _, own in self._results:
+            own.announce()
+
+    def _of(self, end: End) -> End:
+        if end.is_contiguous():
+            return end
+        key = end.place, end.shape, tuple(end.strides)
+        if key not in self._stand_ins:
+            target = target_beside(end)
+            self._stand_ins[key] = target.describe_new(target.empty_like(end, "C"))
+        return self._stand_ins[key]
+
+    def write_back(self) -> None:
+        for stand_in, own in self._results:
+            copy_ends(stand_in, own)
+
+
+def _in_memory_order(ends: list[End]) -> list[End]:
+    """The ends as plain rows of elements, if all are dense in the same way, and otherwise as they are."""
+    first, order = ends[0], _stand_ins.axis_order(ends[0])
+    is_alike = all(end.shape == first.shape and _stand_ins.is_dense_in(end, order) for end in ends)
+    if not is_alike or any(is_reversed for _, is_reversed in order):
+        return ends
+    return [
+        dataclasses.replace(end, strides=tight_strides(end.shape, end.item_size)) for end in ends
+    ]
 
 
 def require_bytes(ends: Sequence[End], expected: int) -> None:
@@ -64,10 +115,17 @@ def _run(
     name: str, srcs: list[End], dsts: list[End], sizes: list[int], operation: str | None = None
 ) -> None:
     codes = (0, 0) if operation is None else arithmetic(srcs[0], operation)
-    wait_for_earlier_work(srcs + dsts)
-    places = [[end.place if end.size else (0, 0, 0, 0) for end in ends] for ends in (srcs, dsts)]
+    if name in _ELEMENTWISE and not srcs[0].is_contiguous():
+        rows = _in_memory_order(srcs + dsts)
+        srcs, dsts = rows[: len(srcs)], rows[len(srcs) :]
+    ends = InCOrder(srcs, dsts)
+    wait_for_earlier_work(ends.srcs + ends.dsts)
+    places = [
+        [end.place if end.size else (0, 0, 0, 0) for end in side] for side in (ends.srcs, ends.dsts)
+    ]
     if any(sizes):
         engine().collective(name, places[0], places[1], sizes, codes)
+    ends.write_back()
 
 
 def broadcast(src: Any, dsts: Sequence[Any]) -> None:
@@ -122,15 +180,17 @@ def _combine(name: str, srcs: Sequence[Any], dsts: Sequence[Any], operation: str
 def reduce(srcs: Sequence[Any], dst: Any, operation: str = "sum") -> None:
     """Combines `srcs` into `dst`, element by element, by "sum", "product", "min", "max" or "mean".
 
-    A device computes the result, so at least one array must be on one. Halves are combined in single
+    A device computes the result, or the host if no array is on one. Halves are combined in single
     precision, and rounded once.
     """
     _combine("reduce", srcs, [dst], operation)
 
 
-def all_reduce(srcs: Sequence[Any], dsts: Sequence[Any], operation: str = "sum") -> None:
-    """As `reduce`, with the same bits in each of `dsts`."""
-    _combine("all_reduce", srcs, dsts, operation)
+def all_reduce(
+    srcs: Sequence[Any], dsts: Sequence[Any] | None = None, operation: str = "sum"
+) -> None:
+    """As `reduce`, with the same bits in each of `dsts`, or without those in each of `srcs`."""
+    _combine("all_reduce", srcs, srcs if dsts is None else dsts, operation)
 
 
 def reduce_scatter(srcs: Sequence[Any], dsts: Sequence[Any], operation: str = "sum") -> None:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from . import _moves
+from ._arrays import describe
+from ._arrays.end import End
 from ._blocks import ArrayBlock, Grid, Period, describe_blocks, describe_halos
-from ._describe import describe
-from ._ends import End
 from ._mpi import Communicator, rectangles
 from ._running import Report, Running
 

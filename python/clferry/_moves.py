@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 from . import _native
-from ._ends import CUDA, End, Place, tight_strides
+from ._arrays.end import CUDA, End, Place, advice_on_byte_order, tight_strides
 from ._errors import LayoutError
 
 
@@ -34,9 +34,8 @@ def as_whole_destination(end: End) -> End:
 
 def require_same_type(src: End, dst: End) -> None:
     if src.dtype != dst.dtype and src.dtype is not None and dst.dtype is not None:
-        raise TypeError(
-            f"the source holds {src.dtype} but the destination {dst.dtype}; a copy converts nothing"
-        )
+        advice = advice_on_byte_order(src, dst) or "a copy converts nothing"
+        raise TypeError(f"the source holds {src.dtype} but the destination {dst.dtype}; {advice}")
 
 
 def _shaped_like(plain: End, other: End) -> End:

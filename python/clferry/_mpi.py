@@ -9,11 +9,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 from . import _collectives, _moves, _native
-from ._describe import describe
-from ._ends import SVM, End, Place
+from ._arrays import describe
+from ._arrays.end import SVM, End, Place
 from ._engine import engine
 from ._errors import FAILURES, LayoutError
-from ._running import finish_assignments, finish_in_flight
+from ._running import finish_in_flight, finish_outside_uses
 
 _MAX_RECTANGLES = 1 << 20
 
@@ -123,13 +123,14 @@ def rectangles(
             yield ((queue, mem, *moved), (0, 0, 0), row, layer), (*region, 1, 1)[:3], is_transposed
 
 
-def _contiguous(array: Any, is_written: bool) -> End:
-    end = describe(array)
-    if is_written:
-        _moves.as_whole_destination(end)
+def _describe(array: Any, is_written: bool) -> End:
+    return _moves.as_whole_destination(describe(array)) if is_written else describe(array)
+
+
+def _contiguous(end: End) -> End:
     if end.image is not None or not end.is_contiguous():
         raise LayoutError("this needs a contiguous array in C order; an Exchange takes any view")
-    finish_assignments(end)
+    finish_outside_uses(end)
     end.announce()
     if end.size == 0:
         end.place = (0, 0, 0, 0)
@@ -140,8 +141,9 @@ class Communicator:
     """Carries arrays between the ranks of mpi4py's `comm`, through the MPI that mpi4py uses.
 
     Making and closing one are collective. Only the thread that made it may use it, its requests and
-    its exchanges. Arrays are as for `clferry.copy`, but contiguous, and are sent as plain bytes. A
-    send ends when its receive has, so a failure or unequal sizes raise an error at both ends.
+    its exchanges; at mpi4py's default level of threading, any one thread at a time may make a
+    collective. Arrays are as for `clferry.copy`, and are sent as plain bytes in C order. Those of a
+    single message must be contiguous. A send ends when its receive has, so a failure or unequal sizes raise an error at both ends.
 
     A communicator that is dropped without `close` fails the other ranks' messages with this rank,
     and gives a ResourceWarning.
@@ -177,11 +179,11 @@ class Communicator:
             self._native.give_up()
 
     def _outgoing(self, src: Any, dest: int, tag: int) -> _MessageEnd:
-        end = _contiguous(src, False)
+        end = _contiguous(_describe(src, False))
         return end.place, end.nbytes, dest, tag, end.storage
 
     def _incoming(self, dst: Any, source: int | None, tag: int | None) -> _MessageEnd:
-        end = _contiguous(dst, True)
+        end = _contiguous(_describe(dst, True))
         return end.place, end.nbytes, *self._pattern(source, tag), end.storage
 
     def _pattern(self, source: int | None, tag: int | None) -> tuple[int, int]:
@@ -226,7 +228,9 @@ class Communicator:
     def _collective(self, name: str, src: Any, dst: Any, argument: int | str = 0) -> None:
         try:
             is_root = name == "broadcast" and argument == self.rank
-            source, destination = _contiguous(src, False), _contiguous(dst, not is_root)
+            source, destination = _describe(src, False), _describe(dst, not is_root)
+            _collectives.refuse_image(source)
+            _collectives.refuse_image(destination)
             _moves.require_same_type(source, destination)
             parts = self.size if name == "all_gather" else 1
             _collectives.require_bytes([destination], source.nbytes * parts)
@@ -239,10 +243,15 @@ class Communicator:
                 size //= self.size
             else:
                 arguments = (argument, 0)
-        except (TypeError, ValueError):
+            # The ranks' layouts may differ, so only C order is safe.
+            is_read = is_root or name != "broadcast"
+            ends = _collectives.InCOrder([source] * is_read, [destination] * (not is_root))
+            places = [_contiguous(end).place for end in ends.srcs + ends.dsts]
+        except Exception:
             self._native.refuse_collective()
             raise
-        self._native.collective(name, source.place, destination.place, size, arguments)
+        self._native.collective(name, places[0], places[-1], size, arguments)
+        ends.write_back()
 
     def broadcast(self, array: Any, root: int = 0) -> None:
         """Copies the root's array to every other rank's. If one rank fails, all raise an error."""
@@ -256,9 +265,12 @@ class Communicator:
         """Part j of rank i's source becomes part i of rank j's destination."""
         self._collective("all_to_all", src, dst)
 
-    def all_reduce(self, src: Any, dst: Any, operation: str = "sum") -> None:
-        """Combines all ranks' sources by "sum", "product", "min", "max" or "mean", in each `dst`."""
-        self._collective("all_reduce", src, dst, operation)
+    def all_reduce(self, src: Any, dst: Any = None, operation: str = "sum") -> None:
+        """Combines all ranks' sources by "sum", "product", "min", "max" or "mean", in each `dst`.
+
+        Without `dst` it works in place. Halves are combined in single precision, and rounded once.
+        """
+        self._collective("all_reduce", src, src if dst is None else dst, operation)
 
 
 _communicators = weakref.WeakSet[Communicator]()

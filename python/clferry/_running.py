@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from . import _native
-from ._ends import End
+from ._arrays.end import End
 from ._engine import engine
 from ._errors import FAILURES
 
@@ -31,6 +31,7 @@ class Running:
 
     def __init__(self, is_reused: bool = False) -> None:
         self.native = _native.Exchange(engine(), is_reused)
+        self.is_reused = is_reused
         self.ends: list[End] = []
         # What has to be done after a run has succeeded. Two threads may call it at once.
         self.afterwards: Callable[[], None] | None = None
@@ -53,12 +54,16 @@ class Running:
 
     def hold(self, *ends: End) -> None:
         """Comes before their moves are added. The native exchange then keeps their memory alive."""
+        if self.is_reused and any(end.is_snapshot for end in ends):
+            raise TypeError(
+                "an exchange needs an array's own memory, and this array's library gives only a copy"
+            )
         self.native.keep([end.storage for end in ends])
         self.ends += ends
 
     def start(self) -> None:
         for end in self.ends:
-            finish_assignments(end)
+            finish_outside_uses(end)
             end.announce()
         _forget_ended()
         self.failure = None
@@ -72,11 +77,13 @@ class Running:
             _in_flight.add(self)
             raise
 
-    def run(self) -> Report:
+    def run(self, meanwhile: Callable[[], None] | None = None) -> Report:
         """For a blocking call, which must write nothing after Ctrl-C has ended it."""
         was_idle = self not in _in_flight
         try:
             self.start()
+            if meanwhile is not None:
+                meanwhile()
             return self.wait(None)
         finally:
             if was_idle and self in _in_flight:
@@ -106,7 +113,7 @@ class Running:
         except FAILURES:
             if self.is_this_threads():
                 _in_flight.discard(self)
-                assigning.pop(self, None)
+                outside_uses.pop(self, None)
             raise
         if found is None:
             raise TimeoutError(f"the transfer has not ended after {timeout} s, and goes on")
@@ -120,11 +127,11 @@ class Running:
         try:
             for end in self.ends:
                 end.check_memory()
+            if self.afterwards is not None and self.failure is None:
+                self.afterwards()
         except ValueError as error:
             self.failure = error
-        if self.afterwards is not None and self.failure is None:
-            self.afterwards()
-        assigning.pop(self, None)
+        outside_uses.pop(self, None)
         _in_flight.discard(self)
 
     def is_this_threads(self) -> bool:
@@ -165,23 +172,40 @@ def _forget_ended() -> None:
         _starts_until_sweep = ended.count(False)
 
 
-# The runs whose `afterwards` is going to write host memory, with those addresses. The engine's order
-# knows nothing of these writes.
-assigning = weakref.WeakKeyDictionary[Running, range]()
+# The runs for which a library uses an end outside the engine's order: to assign a stand-in to a
+# destination afterwards, or to read a source by a kernel.
+outside_uses = weakref.WeakKeyDictionary[Running, End]()
 
 
-def assignments_to(end: End) -> list[Running]:
-    """The runs that are going to assign a stand-in to the end's memory, oldest first."""
-    if not assigning or end.place[1] != 0:
+def runs_outside_on(end: End) -> list[Running]:
+    """The runs whose use outside the order must come before this use of the end, oldest first."""
+    if not outside_uses or end.queue is not None:
         return []
-    own, pending = end.addresses, list(assigning.items())
-    return [run for run, span in pending if span.start < own.stop and own.start < span.stop]
+    own = end.addresses
+
+    def conflicts(used: End) -> bool:
+        # A transfer follows the kernels of its own stream.
+        matters = used.is_written or end.is_written and end.place[0] != used.place[0]
+        return matters and used.addresses.start < own.stop and own.start < used.addresses.stop
+
+    return [running for running, used in list(outside_uses.items()) if conflicts(used)]
 
 
-def finish_assignments(end: End) -> None:
-    for running in assignments_to(end):
+def finish_outside_uses(end: End) -> None:
+    for running in runs_outside_on(end):
         with contextlib.suppress(*FAILURES):
             running.wait(None)
+
+
+def wait_in_order(end: End) -> None:
+    """Waits for the engine's earlier work that conflicts with a use of this host or CUDA memory."""
+    engine().wait_for((*end.place[:2], end.addresses.start, 0), end.span, end.is_written)
+
+
+def finish_earlier_work(end: End) -> None:
+    """Comes before a library uses the end's memory."""
+    finish_outside_uses(end)
+    wait_in_order(end)
 
 
 # The runs that a thread looks after, because they have work `afterwards` and may never be waited for.
@@ -224,4 +248,4 @@ def _finish_at_exit() -> None:
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_native.forget_threads)
     os.register_at_fork(after_in_child=_in_flight.clear)
-    os.register_at_fork(after_in_child=assigning.clear)
+    os.register_at_fork(after_in_child=outside_uses.clear)

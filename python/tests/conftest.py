@@ -1,8 +1,10 @@
 """Two contexts on the first and the last OpenCL device, and ways to hold their queues back."""
 
 import contextlib
+import importlib.util
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,6 +13,7 @@ from pathlib import Path
 
 os.environ.setdefault("POCL_DEVICES", "pthread pthread")
 
+import clferry
 import numpy as np
 import pyopencl as cl
 import pytest
@@ -20,11 +23,48 @@ needs_gpu = pytest.mark.skipif(
     "all(device.cuda_ordinal is None for device in __import__('clferry').devices())",
     reason="there is no NVIDIA GPU",
 )
+needs_mpi = pytest.mark.skipif(
+    not (shutil.which("mpiexec") and importlib.util.find_spec("mpi4py")), reason="it needs MPI"
+)
 
 
 def pytest_configure():
     # A shell starts a job in the background with SIGINT ignored, and Python then leaves it so.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(params=["library", "engine"])
+def each_way(request, monkeypatch):
+    """Runs a test as it is, and again with the engine in place of the libraries' own short copies."""
+    if request.param == "engine":
+        monkeypatch.setattr("clferry._own_copies._copier_of", lambda *_: None)
+        monkeypatch.setattr("clferry._own_copies.SHORT", -1)
+        monkeypatch.setattr("clferry._placement._WORTH_A_MOVE", 0)
+    return request.param
+
+
+@pytest.fixture
+def transfers(monkeypatch):
+    """The number of moved arrays in each transfer that the engine starts."""
+    counts, start = [], clferry._running.Running.start
+    monkeypatch.setattr(
+        "clferry._running.Running.start",
+        lambda running: (counts.append(len(running.ends) // 2), start(running)),
+    )
+    return counts
+
+
+def run_exchange(src, dst):
+    exchange = clferry.Exchange()
+    exchange.add(src, dst)
+    return exchange.run()
+
+
+def wait_for_copy(src, dst):
+    return clferry.copy_async(src, dst).wait()
+
+
+each_call = pytest.mark.parametrize("move", [clferry.copy, wait_for_copy, run_exchange])
 
 
 def make_queues():
@@ -55,6 +95,16 @@ def held_fill(queue, array, value):
         yield release
     finally:
         release()
+
+
+def launch(ranks, *arguments):
+    """Runs a program under `mpiexec`, and returns its output."""
+    command = ["mpiexec", "-n", str(ranks), sys.executable, "-m", "mpi4py", *arguments]
+    done = subprocess.run(
+        command, cwd=Path(__file__).parent, capture_output=True, text=True, timeout=180, check=False
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 def run_script(code, folder):

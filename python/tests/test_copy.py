@@ -11,6 +11,7 @@ import pyopencl.array as cla
 import pyopencl.cltypes
 import pyopencl.tools
 import pytest
+from conftest import each_call, run_exchange
 
 
 def view_on(queue, base, view):
@@ -37,10 +38,11 @@ def random_view(rng, shape, dtype):
     return base, cut[(*(slice(shape[axis]) for axis in order), ...)].transpose(np.argsort(order))
 
 
+@each_call
 @pytest.mark.parametrize("on_device", [(True, True), (False, True), (True, False), (False, False)])
-def test_views_move_exactly_their_elements(queues, on_device):
+def test_views_move_exactly_their_elements(queues, on_device, move):
     rng = random.Random(1)
-    for _ in range(150):
+    for _ in range(100):
         shape = [rng.choice([1, 2, 3, 7]) for _ in range(rng.randrange(5))]
         dtype = rng.choice(["u1", "i2", "u8", "V3"])
         (src_base, src), (dst_base, dst) = (random_view(rng, shape, dtype) for _ in range(2))
@@ -52,7 +54,7 @@ def test_views_move_exactly_their_elements(queues, on_device):
             src = view_on(queues[0], src_base, src)[1]
         if on_device[1]:
             dst_base, dst = view_on(queues[1], dst_base, dst)
-        assert clferry.copy(src, dst).bytes == src.nbytes
+        assert move(src, dst).bytes == src.nbytes
         assert (dst_base.get() if on_device[1] else dst_base).tobytes() == expected.tobytes()
 
 
@@ -70,6 +72,30 @@ def test_long_transposed_broadcast_empty_and_overlapping_arrays(queues):
     for shifted in np.arange(9), cla.arange(queues[0], 9, dtype="i8"):
         clferry.copy(shifted[:-1], shifted[1:])
         assert list(clferry.to_host(shifted)) == [0, *range(8)]
+
+
+def test_long_awkward_layouts_between_devices_take_few_moves(queues):
+    data = np.arange(5 << 20, dtype="u4")
+    x, y = cla.to_device(queues[0], data), cla.empty(queues[1], data.shape, data.dtype)
+    clferry.copy(x[::-1], y)
+    assert (y.get() == data[::-1]).all()
+    square = y[: 1 << 22].reshape(2048, 2048)
+    clferry.copy(square.T, square)
+    assert (square.get() == data[::-1][: 1 << 22].reshape(2048, 2048).T).all()
+    columns = cla.Array(queues[0], (5 << 10, 1024), "u4", data=x.data, strides=(4, 0))
+    found = np.zeros(columns.shape, "u4")
+    assert clferry.copy(columns, found).link_bytes == 20 << 10
+    assert (found == data[: 5 << 10, None]).all()
+
+
+def test_a_numpy_scalar_is_a_source(queues):
+    for scalar in np.float32(3.5), np.arange(4).mean(), np.True_, np.complex64(1j):
+        found = np.zeros((), scalar.dtype)
+        clferry.copy(scalar, found)
+        assert found == scalar == clferry.to_host(scalar)
+        assert clferry.to_device(scalar, queues[0]).get() == scalar
+        with pytest.raises(ValueError, match="read-only"):
+            clferry.copy(found, scalar)
 
 
 def test_buffers_take_the_other_ends_shape(queues):
@@ -125,7 +151,7 @@ def test_images_take_arrays_with_a_last_axis_of_channels(queues):
         (np.ones((3, 2), "i4"), ValueError, "shape"),
         (np.ones(6, "i4"), ValueError, "shape"),
         (np.ones((2, 3), "f4"), TypeError, "float32"),
-        (np.ones((2, 3), ">i4"), TypeError, ">i4"),
+        (np.ones((2, 3), ">i4"), TypeError, ">i4.*swap the bytes"),
         (np.ones((2, 3), object), TypeError, "Python objects"),
         (np.ma.ones((2, 3), "i4"), TypeError, "mask"),
         (bytes(23), ValueError, "23 bytes"),
@@ -146,7 +172,7 @@ def test_read_only_destinations_and_hopeless_layouts_are_refused(queues):
             clferry.copy(x, dst)
     long = cla.empty(queues[0], 5 << 20, "u1")
     with pytest.raises(clferry.LayoutError, match="same direction"):
-        clferry.copy(long[::-1], cla.empty_like(long))
+        run_exchange(long[::-1], cla.empty_like(long))
     with pytest.raises(ValueError, match="does not lie within"):
         clferry.copy(
             np.zeros((2, 2), "u1"), cla.Array(queues[0], (2, 2), "u1", data=x.data, strides=(7, 1))

@@ -1,12 +1,13 @@
 """CuPy and the CUDA array interface, on a GPU or on the stand-in for CUDA."""
 
+import itertools
 import os
 from pathlib import Path
 
 import clferry
 import numpy as np
 import pytest
-from conftest import needs_gpu, run_script
+from conftest import each_call, needs_gpu, run_script
 
 
 @needs_gpu
@@ -60,19 +61,35 @@ def test_a_join_orders_whichever_stream_is_current():
 
 
 @needs_gpu
-def test_tensors_of_bfloat16_are_reduced_on_the_gpu():
-    torch = pytest.importorskip("torch")
-    parts = [torch.randn(100_001, device="cuda").bfloat16() for _ in range(4)]
-    expected = (sum(part.float() for part in parts) / 4).bfloat16()
-    clferry.all_reduce(parts, parts, "mean")
-    assert all(torch.equal(part, expected) for part in parts)
+@each_call
+def test_cupys_views_move_exactly_their_elements(move, each_way):
+    cupy = pytest.importorskip("cupy")
+    data = np.arange(6 * 70 * 80, dtype="f4").reshape(6, 70, 80)
+    views = [lambda a: a, lambda a: a.T.copy().T, lambda a: a.repeat(2, 2)[..., ::-2][..., ::-1]]
+    views.append(lambda a: a[::-1, :, ::-1].copy()[::-1, :, ::-1])
+    for (source, src_view), (target, dst_view) in itertools.product(
+        itertools.product([np, cupy], views), repeat=2
+    ):
+        dst = dst_view(target.zeros(data.shape, data.dtype))
+        move(src_view(source.asarray(data)), dst)
+        assert (cupy.asnumpy(dst) == data).all() and (clferry.to_host(dst) == data).all()
+    with pytest.raises(TypeError, match="swap the bytes"):
+        clferry.to_device(data.astype(">f4"), cupy.cuda.Device())
+
+
+@needs_gpu
+def test_pinned_arrays_for_a_cupy_device():
+    cupy = pytest.importorskip("cupy")
+    pinned = clferry.pinned_empty(2 << 20, "i4", cupy.cuda.Device())
+    assert clferry.copy(cupy.arange(2 << 20, dtype="i4"), pinned).route == "direct"
+    assert (pinned == np.arange(2 << 20)).all()
 
 
 @pytest.mark.parametrize("device", [None, (10, 0)])
 def test_memory_that_only_poses_as_cudas_is_refused(device):
     memory = np.ones(4)
     members = {"__cuda_array_interface__": memory.__array_interface__}
-    members |= {"__dlpack_device__": lambda _: device} if device else {}
+    members |= {"__dlpack_device__": lambda _: device, "__dlpack__": None} if device else {}
     with pytest.raises(TypeError, match="ROCm"):
         clferry.to_host(type("Array", (), members)())
 
@@ -86,7 +103,8 @@ def test_a_producer_that_names_no_stream_is_waited_for(tmp_path, monkeypatch):
     # The stand-in runs a stream's work only when that is waited for.
     code = """
         from ctypes import CDLL, byref, c_size_t
-        import clferry
+        from types import SimpleNamespace
+        import clferry, numpy
 
         cuda, (context, stream, address) = CDLL("libcuda.so.1"), (c_size_t() for _ in range(3))
         cuda.cuInit(0)
@@ -98,12 +116,25 @@ def test_a_producer_that_names_no_stream_is_waited_for(tmp_path, monkeypatch):
         class Bare:
             __cuda_array_interface__ = {"shape": (3,), "typestr": "|u1", "data": (address.value, False)}
 
-        class WithDLPack(Bare):
+        class WithDLPack:
+            def __dlpack_device__(self):
+                return 2, 0
+
             def __dlpack__(self, *, stream=None, own=stream):
                 if stream == 1:
                     cuda.cuStreamSynchronize(own)
+                # NumPy makes the capsule, and never looks at the memory.
+                interface = {**Bare.__cuda_array_interface__, "version": 3}
+                return numpy.asarray(SimpleNamespace(__array_interface__=interface)).__dlpack__()
 
-        for kind, words in (Bare, [b"one", b"two"]), (WithDLPack, [b"six", b"ten"]):
+        class AsTensorFlow(WithDLPack):
+            def __dlpack__(self, *, stream=None, **_):
+                if stream is not None:
+                    raise RuntimeError("it takes no stream")
+                return super().__dlpack__()
+
+        kinds = (Bare, [b"one", b"two"]), (WithDLPack, [b"six", b"ten"]), (AsTensorFlow, [b"red", b"tan"])
+        for kind, words in kinds:
             found, exchange = bytearray(3), clferry.Exchange()
             exchange.add(kind(), found)
             for word, move in zip(words, [exchange.run, lambda: clferry.copy(kind(), found)]):
@@ -111,4 +142,4 @@ def test_a_producer_that_names_no_stream_is_waited_for(tmp_path, monkeypatch):
                 move()
                 print(found.decode())
     """
-    assert run_script(code, tmp_path).split() == ["one", "two", "six", "ten"]
+    assert run_script(code, tmp_path).split() == ["one", "two", "six", "ten", "red", "tan"]

@@ -6,9 +6,10 @@ import clferry
 import numpy as np
 import pyopencl.array as cla
 import pytest
-from conftest import held_fill
+from conftest import held_fill, needs_gpu
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 jax = pytest.importorskip("jax")
 
 
@@ -34,7 +35,7 @@ def test_an_array_is_read_once_it_has_been_computed(queues):
         clferry.copy(host, slowly_filled(5.0))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "complex64", "float16"])
+@pytest.mark.parametrize("dtype", ["float32", "complex64", "bfloat16", "float8_e4m3fn", "int4"])
 def test_a_scalar_or_an_array_of_any_type_is_a_source(dtype):
     for shape in (), (2, 3):
         found = clferry.to_host(jax.numpy.full(shape, 3, dtype))
@@ -49,3 +50,74 @@ def test_a_transfer_keeps_the_memory_of_a_deleted_array(queues):
         others = jax.block_until_ready([slowly_filled(9.0) for _ in range(3)])
     transfer.wait()
     assert (dst.get() == 1).all() and others[0][0] == 9
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=needs_gpu)])
+def device(request, each_way, monkeypatch):
+    if each_way == "engine":
+        monkeypatch.setattr("clferry._targets.jax._WORTH_COMPILING", 0)
+    return jax.devices(request.param)[0]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "bool", "float64", "int64", "int4"])
+def test_to_device_gives_what_device_put_does(device, dtype):
+    data = (np.arange(6 * 500).reshape(6, 500) % 5).astype(dtype)
+    for source in data, data.T, data[::-2], data[:0], data[1, 2], jax.numpy.asarray(data):
+        found, expected = clferry.to_device(source, device), jax.device_put(source, device)
+        assert (found.dtype, found.devices(), found.committed) == (expected.dtype, {device}, True)
+        assert np.array_equal(found, expected)
+
+
+def test_each_result_has_memory_of_its_own_that_can_be_donated(queues, device):
+    pinned = clferry.pinned_empty(1 << 18, "f4", device)
+    aligned = clferry.pinned_empty(1 << 18, "f4", queues[0])
+    sources = [pinned, aligned, cla.zeros(queues[0], 1 << 18, "f4")]
+    for value, source in enumerate(sources):
+        source.fill(value)
+    found = clferry.to_device(sources, device)
+    for source in sources:
+        source.fill(9)
+    double = jax.jit(lambda x: 2 * x, donate_argnums=0)
+    assert [set(np.array(double(x))) for x in found] == [{0}, {2}, {4}]
+    assert found[2].is_deleted()
+
+
+def test_pytrees_keys_and_batches(device):
+    @jax.tree_util.register_pytree_node_class
+    class Layer:
+        def __init__(self, name, weights):
+            self.name, self.weights = name, weights
+
+        def tree_flatten(self):
+            return [self.weights], self.name
+
+        @classmethod
+        def tree_unflatten(cls, name, children):
+            return cls(name, *children)
+
+    state = {"layer": Layer("first", np.ones((9, 9), "f4")), "key": jax.random.key(7)}
+    there = clferry.to_device(state, device)
+    assert there["layer"].weights.devices() == there["key"].devices() == {device}
+    back = clferry.to_host(there)
+    assert (back["layer"].name, back["layer"].weights.tolist()) == ("first", [[1] * 9] * 9)
+    assert jax.random.key_data(back["key"]).tolist() == [0, 7]
+    batches = clferry.prefetch([{"x": np.full(5, n, "f4")} for n in range(4)], device)
+    assert [float(batch["x"].sum()) for batch in batches] == [0, 5, 10, 15]
+    assert jax.jit(lambda x: clferry.to_device((x, np.ones(2, "f4")), device))(3.0)[1].sum() == 2
+
+
+def test_sharded_arrays_go_by_jaxs_own_calls():
+    mesh = jax.sharding.Mesh(jax.devices("cpu"), ["rows"])
+    sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("rows"))
+    data, found = np.arange(8, dtype="f4"), np.zeros(8, "f4")
+    sharded = clferry.to_device(data, sharding)
+    clferry.copy(sharded, found)
+    assert len(sharded.devices()) == 2 and (found == data).all()
+
+
+def test_bfloat16_goes_between_jax_and_pytorch(device):
+    torch = pytest.importorskip("torch")
+    tensor = torch.arange(300).to(torch.bfloat16)
+    there = clferry.to_device({"x": tensor, "labels": torch.arange(3)}, device)
+    assert (there["x"].dtype, there["labels"].dtype) == ("bfloat16", "int32")
+    assert torch.equal(clferry.to_device(there["x"], "cpu"), tensor)

@@ -1,9 +1,7 @@
-"""Exchanges, collectives, the prefetching iterator and the benchmark."""
+"""Exchanges, collectives and the benchmark."""
 
-import collections
 import subprocess
 import sys
-import time
 
 import clferry
 import numpy as np
@@ -96,38 +94,42 @@ def test_each_collective_puts_each_part_in_its_place(queues):
         (ValueError, lambda: clferry.all_reduce(srcs, dsts[:1])),
         (ValueError, lambda: clferry.all_reduce(srcs, dsts, "mean")),
         (TypeError, lambda: clferry.reduce(srcs, np.zeros(4))),
-        (clferry.LayoutError, lambda: clferry.broadcast(np.zeros(8, int)[::2], dsts)),
     ]:
         with pytest.raises(error):
             call()
     assert values(dsts) == [[1, 2, 10, 20], [3, 4, 30, 40]]
 
 
-def test_prefetch_keeps_the_structure_stays_ahead_and_ends_with_the_loaders_error(queues):
-    Sample, made = collections.namedtuple("Sample", "pixels extra"), []
+@pytest.mark.parametrize("orders", ["FFF", "FCF", "CCF"])
+def test_collectives_take_any_layout(queues, orders):
+    data = np.arange(24.0).reshape(2, 3, 4)
+    x, y = on_both(queues, data.copy(orders[0]), (10 * data).copy(orders[1]))
+    host, rows = (100 * data).copy(orders[2]), np.zeros((48, 2))
+    clferry.all_reduce([x, y, host])
+    assert all((clferry.to_host(array) == 111 * data).all() for array in (x, y, host))
+    clferry.gather([x, data[::-1]], rows[:, 1])
+    assert rows[:, 1].tolist() == [*(111 * data).flat, *data[::-1].flat] and not rows[:, 0].any()
+    with pytest.raises(clferry.LayoutError, match="other fields"):
+        fields = np.zeros(4, [("x", "f4"), ("y", "f4")])[["x"]]
+        clferry.broadcast(fields, [fields.copy()[["x"]], fields])
 
-    def loader():
-        reused = np.zeros(3)
-        for number in range(6):
-            made.append(number)
-            reused[:] = number
-            yield Sample(reused, {"name": "a", "weights": [reused + 1, np.float32(2)]})
-        raise KeyError("the loader's")
 
-    batches = clferry.prefetch(loader(), queues[0], ahead=2)
-    for number in range(6):
-        pixels, extra = batch = next(batches)
-        time.sleep(0.05)
-        assert isinstance(batch, Sample) and len(made) <= number + 3
-        assert values([pixels, extra["weights"][0]]) == [[number] * 3, [number + 1] * 3]
-        assert (extra["name"], extra["weights"][1]) == ("a", 2)
-    with pytest.raises(KeyError):
-        next(batches)
+@pytest.mark.parametrize("dtype", ["i4", "u4", "i8", "u8", "f2", "f4", "f8"])
+def test_the_host_reduces_to_the_same_bits_as_a_device(queues, dtype):
+    rng = np.random.default_rng(1)
+    parts = [np.frombuffer(rng.bytes(600_008), dtype) for _ in range(3)]
+    for operation in ["sum", "product", "min", "max"] + ["mean"] * (dtype[0] == "f"):
+        by_host, by_device = np.zeros_like(parts[0]), np.zeros_like(parts[0])
+        clferry.reduce(parts, by_host, operation)
+        clferry.reduce([clferry.to_device(parts[0], queues[0]), *parts[1:]], by_device, operation)
+        assert np.array_equal(by_host, by_device, equal_nan=True) and by_host.any()
 
 
 def test_the_benchmark_runs_and_skips_what_is_absent():
     printed = subprocess.check_output(
-        [sys.executable, "-m", "clferry.bench", "--sizes", "1"], text=True, timeout=120
+        [sys.executable, "-m", "clferry.bench", "--work", "arrays", "--sizes", "4K,1"],
+        text=True,
+        timeout=120,
     )
     assert "get, then set" in printed and "clferry_copy in C" in printed
-    assert all(library in printed for library in ("PyTorch", "CuPy"))
+    assert all(library in printed for library in ("PyTorch", "CuPy", "JAX"))

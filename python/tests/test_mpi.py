@@ -1,33 +1,19 @@
 """mpi4py's communicators. These also cover the C calls for MPI, which the package wraps."""
 
-import importlib.util
 import itertools
 import os
-import shutil
-import subprocess
 import sys
 import threading
 import weakref
-from pathlib import Path
+from queue import SimpleQueue
 
 import clferry
 import numpy as np
 import pyopencl.array
 import pytest
-from conftest import held_fill, make_queues
+from conftest import held_fill, launch, make_queues, needs_mpi
 
-pytestmark = pytest.mark.skipif(
-    not (shutil.which("mpiexec") and importlib.util.find_spec("mpi4py")), reason="it needs MPI"
-)
-
-
-def launch(ranks, *arguments):
-    command = ["mpiexec", "-n", str(ranks), sys.executable, "-m", "mpi4py", *arguments]
-    done = subprocess.run(
-        command, cwd=Path(__file__).parent, capture_output=True, text=True, timeout=90, check=False
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+pytestmark = needs_mpi
 
 
 @pytest.mark.parametrize("path", ["network", "shared-ring"])
@@ -148,6 +134,36 @@ def collectives(comm, queue, _, __):
         comm.all_reduce(x, y[: 2 + comm.rank])
 
 
+def collectives_take_each_ranks_own_layout(comm, queue, _, __):
+    data = np.arange(6.0).reshape(2, 3)
+    x = clferry.to_device((data * 10**comm.rank).copy("CF"[comm.rank]), queue)
+    comm.all_reduce(x)
+    assert (x.get() == 11 * data).all()
+    wide = np.full((2, 6), comm.rank + 1.0)
+    wide.flags.writeable = comm.rank == 0
+    comm.broadcast(wide[:, ::2], 1)
+    assert wide[0].tolist() == [[2, 1] * 3, [2] * 6][comm.rank]
+
+
+def any_one_thread_makes_a_collective(comm, queue, _, mpi):
+    x, outcomes = clferry.to_device(np.ones(1 << 17), queue), SimpleQueue()
+
+    def reduce():
+        try:
+            outcomes.put(comm.all_reduce(x))
+        except clferry.Error as error:
+            outcomes.put(str(error))
+
+    # Rank 0's first thread waits in the collective, so its second is refused.
+    for _ in range(2 * (comm.rank == 0)):
+        threading.Thread(target=reduce).start()
+    assert comm.rank or "another thread" in outcomes.get(timeout=60)
+    mpi.COMM_WORLD.Barrier()
+    if comm.rank:
+        threading.Thread(target=reduce).start()
+    assert outcomes.get(timeout=60) is None and (x.get() == 2).all()
+
+
 def halves_are_rounded_once(comm, queue, _, __):
     x = clferry.to_device(np.full(3, 60000, "f2"), queue)
     comm.all_reduce(x, x, "mean")
@@ -244,6 +260,8 @@ if __name__ == "__main__":
             exchanges_take_any_view,
             arrays_in_fortran_order_travel_in_c_order,
             collectives,
+            collectives_take_each_ranks_own_layout,
+            any_one_thread_makes_a_collective,
             halves_are_rounded_once,
             probes_give_sizes,
             blocks_and_halos_take_either_order,

@@ -15,7 +15,7 @@ import pyopencl as cl
 import pyopencl.array as cla
 import pyopencl.tools
 import pytest
-from conftest import held_fill, run_script
+from conftest import held_fill, run_exchange, run_script, wait_for_copy
 
 
 def zeros(queue):
@@ -65,10 +65,27 @@ def test_a_chain_through_the_host_keeps_its_order(queues, first_order, host_orde
     assert (y.get() == 7).all() and first.done()
 
 
-def run_exchange(src, dst):
-    exchange = clferry.Exchange()
-    exchange.add(src, dst)
-    exchange.run()
+def test_a_short_copy_does_not_overtake_a_transfer(queues):
+    x, first, second = zeros(queues[0]), np.zeros(1000, "i4"), np.zeros(1000, "i4")
+    assert clferry.copy(first, second).route == "library"
+    for read in (
+        lambda: (clferry.copy(first, second), second)[1],
+        lambda: clferry.to_host({"a": first})["a"],
+        lambda: clferry.to_device(first, queues[1]).get(),
+    ):
+        first[:] = 0
+        with held_fill(x.queue, x, 7) as release:
+            transfer = clferry.copy_async(x, first)
+            threading.Timer(0.05, release).start()
+            assert (read() == 7).all()
+        transfer.wait()
+
+
+def test_a_chain_of_views_with_gaps_starts_behind_a_busy_queue(queues):
+    x, y, between = zeros(queues[0]), zeros(queues[1]), np.zeros(2000, "i4")[::2]
+    with held_fill(x.queue, x, 7):
+        pending = [clferry.copy_async(x, between), clferry.copy_async(between, y)]
+    assert [transfer.wait().bytes for transfer in pending] == [4000] * 2 and (y.get() == 7).all()
 
 
 @pytest.mark.parametrize(
@@ -76,7 +93,7 @@ def run_exchange(src, dst):
     [
         clferry.copy,
         run_exchange,
-        lambda src, dst: clferry.copy_async(src, dst).wait(),
+        wait_for_copy,
         lambda src, dst: clferry.broadcast(src, [dst]),
         lambda src, dst: np.copyto(dst, clferry.to_host(src)),
     ],

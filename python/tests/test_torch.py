@@ -1,15 +1,18 @@
 """PyTorch's tensors, on the CPU and on a GPU if there is one."""
 
+import random
+
 import clferry
+import numpy as np
 import pyopencl.array as cla
 import pytest
-from conftest import held_fill, needs_gpu
+from conftest import each_call, held_fill, launch, needs_gpu, needs_mpi
 
 torch = pytest.importorskip("torch")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
-def device(request):
+def device(request, each_way):
     return request.param
 
 
@@ -26,12 +29,12 @@ def test_tensors(queues, device):
     with pytest.raises(TypeError, match="bfloat16"):
         clferry.copy(halves, x.transpose(0, 1))
     with pytest.raises(clferry.LayoutError, match="resolve_conj"):
-        clferry.to_host(x.to(torch.complex64).conj())
+        clferry.copy(x.to(torch.complex64).conj(), x.to(torch.complex64))
 
 
 @needs_gpu
 def test_a_copy_follows_pytorchs_current_stream_and_sees_pinned_tensors():
-    x, pinned = torch.zeros(1 << 20, device="cuda"), torch.zeros(1 << 20).pin_memory()
+    x, pinned = torch.zeros(1 << 21, device="cuda"), torch.zeros(1 << 21).pin_memory()
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(200_000_000)
@@ -170,7 +173,7 @@ def test_gradients_flow_through_to_device_and_to_host(device, dtype):
     assert torch.autograd.gradgradcheck(there_and_back, [x])
     real = torch.ones(3, requires_grad=True)
     clferry.to_device(real, device).sgn().sum().backward()
-    assert real.grad.tolist() == [0] * 3
+    assert real.grad.clone().tolist() == [0] * 3
     with torch.no_grad():
         assert not clferry.to_device(x, device).requires_grad
 
@@ -178,3 +181,100 @@ def test_gradients_flow_through_to_device_and_to_host(device, dtype):
 def test_an_expanded_destination_is_refused(device):
     with pytest.raises(ValueError, match="overlap"):
         clferry.copy(torch.ones(2, 3), torch.zeros(3, device=device).expand(2, 3))
+
+
+def random_view(rng, shape, dtype, device):
+    """A view with random steps and a random order of axes, and the tensor that it is of."""
+    order = rng.sample(range(len(shape)), len(shape))
+    steps = [rng.choice([1, 1, 2, 3]) for _ in shape]
+    padded = [shape[axis] * step for axis, step in zip(order, steps, strict=True)]
+    base = torch.randint(100, padded, generator=torch.manual_seed(rng.randrange(999)))
+    base = base.to(device, dtype)
+    return base, base[(*(slice(None, None, step) for step in steps), ...)].permute(
+        np.argsort(order).tolist()
+    )
+
+
+@each_call
+def test_views_move_exactly_their_elements(device, move):
+    rng = random.Random(1)
+    for _ in range(60):
+        shape = [rng.choice([1, 2, 3, 9]) for _ in range(rng.randrange(1, 5))]
+        dtype = rng.choice([torch.uint8, torch.bfloat16, torch.complex128])
+        ends = [rng.choice(["cpu", device]) for _ in range(2)]
+        (_, src), (base, dst) = (random_view(rng, shape, dtype, end) for end in ends)
+        src = src[:1].expand(shape) if rng.random() < 0.2 else src
+        expected = base.clone()
+        expected.as_strided(dst.shape, dst.stride()).copy_(src)
+        assert move(src, dst).bytes == src.nbytes and torch.equal(base, expected)
+        backwards = np.zeros(shape, "c16")[::-1]
+        move(src.to(torch.complex128), backwards)
+        assert (backwards == src.to("cpu", torch.complex128).numpy()).all()
+
+
+def test_overlapping_tensors_are_read_before_they_are_written(device):
+    for step in 1, 2:
+        x = torch.arange(40, device=device)
+        clferry.copy(x[:-step:step], x[step::step])
+        assert x[::step].tolist() == [0, *range(0, 40 - step, step)]
+    square = torch.arange(100 * 100, device=device).view(100, 100)
+    expected = square.T.clone()
+    clferry.copy(square.T, square)
+    assert torch.equal(square, expected)
+
+
+@needs_gpu
+def test_a_later_transfer_in_another_stream_waits_for_a_rearranged_source():
+    x, found = torch.ones(512, 512, device="cuda"), torch.zeros(512, 512)
+    clferry.copy_async(x.T, found.clone()).wait()
+    torch.cuda._sleep(200_000_000)
+    transfer = clferry.copy_async(x.T, found)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        clferry.copy(torch.zeros(512, 512), x)
+    transfer.wait()
+    assert (found == 1).all() and not x.any()
+
+
+@needs_gpu
+def test_a_short_copy_in_a_captured_stream_is_refused():
+    x, graph = torch.zeros(8, device="cuda") + 0, torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        x += 1
+        for call in lambda: clferry.to_host(x), lambda: clferry.copy(torch.ones(8), x):
+            pytest.raises(ValueError, call)
+    graph.replay()
+    assert (x == 1).all()
+
+
+def test_other_byte_orders_get_the_advice_to_swap(device):
+    data = np.arange(4, dtype=">f4")
+    with pytest.raises(TypeError, match="swap the bytes"):
+        clferry.to_device(data, device)
+    swapped = data.astype(data.dtype.newbyteorder("="))
+    assert clferry.to_device(swapped, device).tolist() == [0, 1, 2, 3]
+
+
+def test_pinned_arrays_for_a_torch_device(device):
+    pinned = clferry.pinned_empty((3, 1 << 19), "f4", device)
+    assert not pinned.any() and torch.from_numpy(pinned).is_pinned() == (device == "cuda")
+    clferry.copy(torch.ones(pinned.shape, device=device), pinned)
+    assert pinned.all()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_tensors_alone_are_reduced_in_any_dense_layout(device, dtype):
+    values = [torch.randn(2, 3, 50, 70, generator=torch.manual_seed(i)).to(dtype) for i in range(4)]
+    expected = (sum(part.float() for part in values) / 4).to(dtype)
+    for count in 4, 2:
+        formats = [torch.channels_last] * count + [torch.contiguous_format] * (4 - count)
+        parts = [
+            part.to(device, memory_format=layout, copy=True)
+            for part, layout in zip(values, formats, strict=True)
+        ]
+        clferry.all_reduce(parts, operation="mean")
+        assert all(torch.equal(part.cpu(), expected) for part in parts)
+
+
+@needs_mpi
+def test_distributed_training_gets_gloos_weights():
+    assert "the same weights on 2 ranks" in launch(2, "../../examples/python/torch_ddp.py")

@@ -1,28 +1,37 @@
-"""Finds out where the elements of each library's arrays lie.
+"""Finds out where the elements of any library's arrays lie.
 
-It imports none of those libraries: an object of one can only exist once its library is loaded.
+Arrays come in by DLPack. Four libraries have readers of their own, because they say more than DLPack
+can: NumPy has records, PyTorch has autograd, and CuPy and PyOpenCL name their streams and queues.
+Nothing here imports those libraries: an object of one can only exist once its library is loaded.
 """
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
-from . import _cuda, _host, _opencl, _torch
-from ._ends import End, loaded_class
+from . import cuda, dlpack, host, opencl, torch
+from .end import End, UnreachableError, loaded_class
+
+# NumPy's letters for objects, text and times.
+_NO_NUMBERS = frozenset("OUSTMm")
 
 
 def describe(array: Any, queue: Any = None) -> End:
     """`queue` counts only for PyOpenCL's memory."""
-    if isinstance(array, _opencl.WithQueue):
+    if isinstance(array, opencl.WithQueue):
         array, queue = array.memory, queue or array.queue
     kind: Any = type(array)
-    return _opencl.describe(array, queue) if _opencl.owns(kind) else _reader_of(kind)(array)
+    return opencl.describe(array, queue) if opencl.owns(kind) else _reader_of(kind)(array)
 
 
 @functools.cache
 def _reader_of(kind: type) -> Callable[[Any], End]:
-    readers = [("numpy", "ndarray", _host.describe_numpy), ("torch", "Tensor", _torch.describe)]
+    readers = [
+        ("numpy", "ndarray", host.describe_numpy),
+        ("numpy", "generic", host.describe_scalar),
+        ("torch", "Tensor", torch.describe),
+        ("cupy", "ndarray", cuda.describe),
+    ]
     for module, name, reader in readers:
         if issubclass(kind, loaded_class(module, name)):
             return reader
@@ -30,10 +39,35 @@ def _reader_of(kind: type) -> Callable[[Any], End]:
 
 
 def _by_protocol(array: Any) -> End:
-    interface = getattr(array, "__cuda_array_interface__", None)
-    if interface is not None:
-        return _cuda.describe(array, interface)
-    if isinstance(array, loaded_class("jax", "Array")):
-        # This waits for the array and shares its memory. A buffer could not name all of JAX's types.
-        return _host.describe_numpy(sys.modules["numpy"].asarray(array))
-    return _host.describe_buffer(array)
+    """Tries DLPack, CUDA's array interface, the buffer protocol, and last the library's own download."""
+    refusal = None
+    for reader in dlpack.describe, cuda.describe, host.describe_buffer:
+        try:
+            return reader(array)
+        except UnreachableError as error:
+            refusal = refusal or (error if error.args else None)
+    if hasattr(array, "__array__"):
+        return host.describe_snapshot(array)
+    raise refusal or TypeError(
+        f"{type(array).__name__} is no array: it has neither DLPack, __cuda_array_interface__ nor "
+        "the buffer protocol"
+    )
+
+
+def holds_numbers(leaf: Any) -> bool:
+    """Whether a leaf of a tree is an array of numbers or records. A scalar and `bytes` are not."""
+    kind: Any = type(leaf)
+    if not _is_array_class(kind) and not hasattr(leaf, "__cuda_array_interface__"):
+        return False
+    dtype = getattr(leaf, "dtype", None)
+    letter = getattr(dtype, "kind", None)
+    return letter not in _NO_NUMBERS if letter else getattr(dtype, "name", None) != "string"
+
+
+@functools.cache
+def _is_array_class(kind: type) -> bool:
+    if issubclass(kind, (opencl.WithQueue, memoryview, loaded_class("pyopencl.array", "Array"))):
+        return True
+    converts = hasattr(kind, "__array__") and hasattr(kind, "dtype")
+    is_scalar = issubclass(kind, loaded_class("numpy", "generic"))
+    return (hasattr(kind, "__dlpack__") or converts) and not is_scalar

@@ -5,11 +5,17 @@ import functools
 import math
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 # The C API's clferry_place: a queue or stream, a cl_mem or one of these two, a pointer, an offset.
 Place = tuple[int, int, int, int]
 SVM, CUDA = 1, 2
+Order = Literal["C", "F"]
+_FOREIGN_ORDER = ">" if sys.byteorder == "little" else "<"
+
+
+class UnreachableError(TypeError):
+    """A protocol cannot give an array's memory. It has no message if the array lacks that protocol."""
 
 
 @dataclasses.dataclass(slots=True)
@@ -29,6 +35,8 @@ class End:
     """NumPy's name for it. None is for plain bytes, which take the other end's shape and type."""
     is_read_only: bool = False
     is_written: bool = False
+    is_snapshot: bool = False
+    """The memory is a copy that the array's library has made, and does not follow later changes."""
     queue: Any = None
     """A PyOpenCL end's queue."""
     image: Any = None
@@ -47,6 +55,10 @@ class End:
     def nbytes(self) -> int:
         return self.size * self.item_size
 
+    @property
+    def is_on_host(self) -> bool:
+        return self.place[1] == 0
+
     def is_contiguous(self) -> bool:
         tight = tight_strides(self.shape, self.item_size)
         pairs = zip(self.shape, self.strides, tight, strict=True)
@@ -54,16 +66,16 @@ class End:
 
     def has_nested_axes(self) -> bool:
         """Whether each axis steps over all the inner ones, which keeps the elements apart."""
-        return _span_and_nesting(self.shape, tuple(self.strides), self.item_size)[1]
+        return span_and_nesting(self.shape, tuple(self.strides), self.item_size)[1]
 
     @property
     def span(self) -> int:
         """The distance from its lowest byte to the end of its highest."""
-        return _span_and_nesting(self.shape, tuple(self.strides), self.item_size)[0]
+        return span_and_nesting(self.shape, tuple(self.strides), self.item_size)[0]
 
     @property
     def addresses(self) -> range:
-        """The span of an end in host memory."""
+        """The span of an end in host or CUDA memory."""
         axes = zip(self.shape, self.strides, strict=True)
         start = self.place[2] + self.place[3] + sum(min(0, (n - 1) * stride) for n, stride in axes)
         return range(start, start + self.span)
@@ -76,10 +88,10 @@ class End:
 
 
 @functools.lru_cache(maxsize=1024)
-def _span_and_nesting(
+def span_and_nesting(
     shape: tuple[int, ...], strides: tuple[int, ...], span: int
 ) -> tuple[int, bool]:
-    """`span` is that of one element."""
+    """`End.span` and `End.has_nested_axes`. The argument `span` is that of one element."""
     if 0 in shape:
         return 0, True
     is_nested = True
@@ -111,4 +123,16 @@ def name_of_number(kind: str, size: int, is_native: bool) -> str:
     names = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
     if kind in names and (is_native or size == 1):
         return f"{names[kind]}{8 * size}"
-    return "bool" if kind == "b" else f"{'>' if sys.byteorder == 'little' else '<'}{kind}{size}"
+    return "bool" if kind == "b" else f"{_FOREIGN_ORDER}{kind}{size}"
+
+
+def advice_on_byte_order(*ends: End) -> str | None:
+    """What to do if an end has the other byte order, as data from FITS and netCDF files does."""
+    if not any((end.dtype or "").startswith(_FOREIGN_ORDER) for end in ends):
+        return None
+    return 'swap the bytes first, with array.astype(array.dtype.newbyteorder("="))'
+
+
+def type_refusal(library: str, end: End) -> TypeError:
+    advice = advice_on_byte_order(end) or "view the array as integers"
+    return TypeError(f"{library} has no type {end.dtype}; {advice}")

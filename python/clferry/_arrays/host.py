@@ -1,10 +1,14 @@
 """NumPy's arrays, and whatever else has the buffer protocol."""
 
+import importlib
 import struct
+import sys
+import types
 from typing import Any
 
-from . import _native, _records
-from ._ends import End, loaded_class, name_of, name_of_number
+from .. import _native
+from . import records
+from .end import End, UnreachableError, loaded_class, name_of, name_of_number
 
 
 def describe_numpy(array: Any) -> End:
@@ -21,18 +25,45 @@ def describe_numpy(array: Any) -> End:
         array.itemsize,
         name_of(array.dtype),
         is_read_only,
-        fields=_records.on_host(array),
+        fields=records.on_host(array),
     )
+
+
+def describe_scalar(scalar: Any) -> End:
+    end = describe_numpy(sys.modules["numpy"].asarray(scalar))
+    end.is_read_only = True
+    return end
+
+
+def describe_snapshot(array: Any) -> End:
+    """For an array that only its own library can read, such as one that JAX has sharded."""
+    end = describe_numpy(importlib.import_module("numpy").asarray(array))
+    end.is_read_only = end.is_snapshot = True
+    return end
+
+
+def numpy_view(end: End, dtype: Any, offset: int = 0) -> Any:
+    """An end on the host as a NumPy array of `dtype`, which starts `offset` bytes into each element."""
+    numpy = importlib.import_module("numpy")
+    interface = {
+        "version": 3,
+        # An empty array may have no address.
+        "data": ((end.place[2] + end.place[3] + offset) or 1, False),
+        "shape": end.shape,
+        "strides": tuple(end.strides),
+        "typestr": f"|V{numpy.dtype(dtype).itemsize}",
+    }
+    owner = types.SimpleNamespace(__array_interface__=interface, storage=end.storage)
+    return numpy.asarray(owner).view(dtype)
 
 
 def describe_buffer(array: Any) -> End:
     try:
         view = memoryview(array)
     except TypeError:
-        raise TypeError(
-            f"{type(array).__name__} is no array of PyOpenCL, NumPy or PyTorch, and has neither "
-            "__cuda_array_interface__ nor the buffer protocol"
-        ) from None
+        raise UnreachableError from None
+    except (BufferError, ValueError) as error:
+        raise UnreachableError(f"this {type(array).__name__} cannot be reached: {error}") from error
     order, letter = view.format[:-1], view.format[-1]
     kinds = [
         kind
@@ -54,5 +85,5 @@ def describe_buffer(array: Any) -> End:
     place, shape, strides = (0, 0, address, 0), view.shape, view.strides
     end = End(view, view, place, shape or (), strides or (), view.itemsize, dtype, view.readonly)
     if letter == "}" and isinstance(view.obj, loaded_class("numpy", "ndarray")):
-        end.fields = _records.on_host(view.obj)
+        end.fields = records.on_host(view.obj)
     return end

@@ -5,9 +5,9 @@ import functools
 import sys
 from typing import Any
 
-from . import _records
-from ._ends import SVM, End, Place, loaded_class, name_of, tight_strides
-from ._host import describe_numpy
+from . import records
+from .end import SVM, End, Place, loaded_class, name_of, tight_strides
+from .host import describe_numpy
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +28,13 @@ def with_queue(memory: Any, queue: Any) -> Any:
     if not isinstance(queue, sys.modules["pyopencl"].CommandQueue):
         raise TypeError(f"{queue!r} is no PyOpenCL CommandQueue")
     return WithQueue(memory, queue)
+
+
+def in_queue(array: Any, queue: Any) -> Any:
+    """Gives PyOpenCL's memory the queue, if there is one, and leaves other arrays as they are."""
+    memory = array.memory if isinstance(array, WithQueue) else array
+    kind: Any = type(memory)
+    return WithQueue(memory, queue) if queue is not None and owns(kind) else array
 
 
 @functools.cache
@@ -58,14 +65,16 @@ class _ArrayEnd(End):
 
     def announce(self) -> None:
         """Makes the queue wait for the array's events, which may be in other queues."""
-        for event in self.array.events:
-            # An array keeps its events long after they have completed, which is status 0.
-            if event.command_execution_status != 0:
-                sys.modules["pyopencl"].enqueue_barrier(self.queue, wait_for=self.array.events)
-                break
+        if has_pending_events(self.array):
+            sys.modules["pyopencl"].enqueue_barrier(self.queue, wait_for=self.array.events)
 
 
-def _place(memory: Any, queue: Any, offset: int) -> Place:
+def has_pending_events(array: Any) -> bool:
+    """An array keeps its events long after they have completed, which is status 0."""
+    return any(event.command_execution_status != 0 for event in array.events)
+
+
+def place_of(memory: Any, queue: Any, offset: int) -> Place:
     if memory is None:
         return (queue.int_ptr, 0, 1, 0)  # An empty array has no memory.
     if not hasattr(memory, "svm_ptr"):
@@ -83,18 +92,18 @@ def _array(array: Any, queue: Any) -> End:
     return _ArrayEnd(
         array,
         memory,
-        _place(memory, queue, array.offset),
+        place_of(memory, queue, array.offset),
         array.shape,
         array.strides,
         dtype.itemsize,
         name_of(dtype),
         queue=queue,
-        fields=_records.by_layout(dtype),
+        fields=records.by_layout(dtype),
     )
 
 
 def _bytes(memory: Any, queue: Any) -> End:
-    place, view = _place(memory, queue, 0), getattr(memory, "mem", None)
+    place, view = place_of(memory, queue, 0), getattr(memory, "mem", None)
     if hasattr(view, "strides"):
         end = describe_numpy(view)
         return dataclasses.replace(end, array=memory, storage=memory, place=place, queue=queue)

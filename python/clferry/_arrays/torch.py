@@ -5,8 +5,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ._ends import CUDA, End, loaded_class, name_of
-from ._errors import LayoutError
+from .._errors import LayoutError
+from .end import CUDA, End, loaded_class, name_of, span_and_nesting
 
 _MOVED = (
     "a tensor's storage has been freed, resized or moved to shared memory, so its values are no "
@@ -24,37 +24,95 @@ class _TensorEnd(End):
             raise ValueError(_MOVED)
 
     def announce(self) -> None:
-        torch, tensor, span = sys.modules["torch"], self.storage, self.span
+        tensor = self.storage
         self.check_memory()
-        if (
-            span
-            and tensor.storage_offset() * self.item_size + span > tensor.untyped_storage().nbytes()
-        ):
-            raise ValueError(_MOVED)
-        if not self.is_written:
-            return
-        whole = self.array if self.array._base is None else self.array._base
-        if whole.grad_fn is not None and torch.is_grad_enabled() or _has_tangent(self.array):
-            raise ValueError(
-                "the destination is the result of an operation that autograd follows, whose gradient "
-                "would then be wrong; use to_device, or copy under torch.no_grad()"
-            )
-        if not tensor.is_inference():
-            torch.autograd.graph.increment_version(tensor)
+        span_in_storage(tensor)
+        if self.is_written:
+            check_writable(self.array)
+            if not tensor.is_inference():
+                sys.modules["torch"].autograd.graph.increment_version(tensor)
+
+
+def is_tensor(array: Any) -> bool:
+    return isinstance(array, loaded_class("torch", "Tensor"))
+
+
+def _holds_plain_values(tensor: Any) -> bool:
+    return tensor.layout is sys.modules["torch"].strided and not (
+        tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
+    )
+
+
+def is_plain(tensor: Any) -> bool:
+    """Whether it is a tensor whose memory the engine can reach, and which is no more than that memory."""
+    torch, kind = sys.modules["torch"], type(tensor)
+    if kind is not torch.Tensor and kind is not torch.nn.Parameter:
+        return False
+    if not (tensor.is_cpu or tensor.is_cuda and not torch.version.hip):
+        return False
+    try:
+        return _holds_plain_values(tensor) and (
+            tensor.data_ptr() != 0 or not tensor._is_zerotensor()
+        )
+    except RuntimeError:  # The transforms of `torch.func` make tensors that have no memory.
+        return False
+
+
+def is_dense(tensor: Any) -> bool:
+    """Whether its elements fill a range of memory, in any order of axes."""
+    return span_and_nesting(tensor.shape, tensor.stride(), 1) == (tensor.numel(), True)
+
+
+def can_wrap(array: Any) -> bool:
+    """Whether it is a NumPy array that `torch.from_numpy` takes without a warning."""
+    return (
+        type(array) is loaded_class("numpy", "ndarray")
+        and array.dtype.char in "?bBhilefdFD"
+        and array.dtype.isnative
+        and array.flags.behaved
+        and (
+            array.flags.c_contiguous or all(s > 0 and not s % array.itemsize for s in array.strides)
+        )
+        and min(array.strides, default=0) >= 0
+    )
+
+
+def span_in_storage(tensor: Any) -> tuple[int, bool]:
+    """As `span_and_nesting`, in bytes. It raises if the storage has become too short for the tensor."""
+    span, is_nested = span_and_nesting(tensor.shape, tensor.stride(), 1)
+    size = tensor.itemsize
+    if span and (tensor.storage_offset() + span) * size > tensor.untyped_storage().nbytes():
+        raise ValueError(_MOVED)
+    return span * size, is_nested
 
 
 def _has_tangent(tensor: Any) -> bool:
     return sys.modules["torch"].autograd.forward_ad.unpack_dual(tensor).tangent is not None
 
 
+def is_followed(tensor: Any) -> bool:
+    """Whether autograd would record an operation on the tensor."""
+    return tensor.requires_grad and sys.modules["torch"].is_grad_enabled() or _has_tangent(tensor)
+
+
+def check_writable(tensor: Any) -> None:
+    whole = tensor if tensor._base is None else tensor._base
+    if whole.grad_fn is not None and sys.modules["torch"].is_grad_enabled() or _has_tangent(tensor):
+        raise ValueError(
+            "the destination is the result of an operation that autograd follows, whose gradient "
+            "would then be wrong; use to_device, or copy under torch.no_grad()"
+        )
+
+
+def refuse_capture() -> None:
+    cuda = sys.modules["torch"].cuda
+    if cuda.is_initialized() and cuda.is_current_stream_capturing():
+        raise ValueError("the stream is being captured, and a graph cannot hold a transfer")
+
+
 def describe(tensor: Any) -> End:
     torch = sys.modules["torch"]
-    if (
-        tensor.layout is not torch.strided
-        or tensor.is_quantized
-        or tensor.is_conj()
-        or tensor.is_neg()
-    ):
+    if not _holds_plain_values(tensor):
         raise LayoutError(
             "the tensor does not hold its plain values; call to_dense(), dequantize(), resolve_conj() or resolve_neg()"
         )
@@ -95,8 +153,7 @@ def _follower(stream: Any) -> Callable[[], None]:
     def follow_current_stream() -> None:
         current = sys.modules["torch"].cuda.current_stream(stream.device_index)
         if current != stream:
-            if sys.modules["torch"].cuda.is_current_stream_capturing():
-                raise ValueError("the stream is being captured, and a graph cannot hold a transfer")
+            refuse_capture()
             stream.wait_stream(current)
 
     return follow_current_stream
@@ -105,41 +162,3 @@ def _follower(stream: Any) -> Callable[[], None]:
 @functools.lru_cache(maxsize=64)
 def _current_check(stream: Any) -> Callable[[], bool]:
     return lambda: sys.modules["torch"].cuda.current_stream(stream.device_index) == stream
-
-
-def is_tensor(array: Any) -> bool:
-    return isinstance(array, loaded_class("torch", "Tensor"))
-
-
-def move_in_graph(tensor: Any, device: Any, move: Callable[[Any, Any], Any]) -> Any:
-    """Gives `move(tensor, device)`, through which gradients flow as they do through `Tensor.to`."""
-    if tensor.requires_grad or _has_tangent(tensor):
-        return _move_function().apply(tensor, device, move)
-    return move(tensor, device)
-
-
-@functools.cache
-def _move_function() -> Any:
-    class Move(sys.modules["torch"].autograd.Function):  # type: ignore[misc]
-        @staticmethod
-        def forward(context: Any, tensor: Any, device: Any, move: Any) -> Any:
-            context.source, context.target, context.move = tensor.device, device, move
-            # Autograd would forbid changing a view in place.
-            return move(tensor, device).detach()
-
-        @staticmethod
-        def backward(context: Any, gradient: Any) -> Any:
-            return Move.move_derivative(gradient, context.source, context.move), None, None
-
-        @staticmethod
-        def jvp(context: Any, tangent: Any, *_: Any) -> Any:
-            return Move.move_derivative(tangent, context.target, context.move)
-
-        @staticmethod
-        def move_derivative(tensor: Any, device: Any, move: Any) -> Any:
-            """Autograd may hand over a tensor that is sparse, lazy or expanded."""
-            tensor = tensor.clone() if tensor._is_zerotensor() else tensor
-            plain = tensor.to_dense().resolve_conj().resolve_neg().contiguous()
-            return move_in_graph(plain, device, move)
-
-    return Move

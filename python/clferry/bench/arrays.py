@@ -1,35 +1,15 @@
-"""Times clferry beside each array library's own copies: `python -m clferry.bench [--sizes 1,16,256]`.
+"""Single, contiguous arrays in pageable memory."""
 
-Libraries that are not installed, or that find no device, are skipped. Every result is compared.
-"""
-
-import argparse
 import ctypes
+import functools
 import importlib
-import statistics
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import clferry
 
-from . import _native
-
-Call = Callable[[], Any]
-# The work, the baseline's name, the baseline, clferry's call, and a check of clferry's result.
-Case = tuple[str, str, Call, Call, Callable[[Any], bool]]
-
-
-def seconds(calls: list[Call]) -> list[float]:
-    """The median time of each call. They alternate, for half a second and at least seven rounds."""
-    times: list[list[float]] = [[] for _ in calls]
-    deadline = time.perf_counter() + 0.5
-    while len(times[0]) < 7 or time.perf_counter() < deadline:
-        for call, own in zip(calls, times, strict=True):
-            began = time.perf_counter()
-            call()
-            own.append(time.perf_counter() - began)
-    return [statistics.median(own) for own in times]
+from .. import _native
+from .timing import Call, Case, run
 
 
 def cl_queue() -> Any:
@@ -42,43 +22,49 @@ def cl_queue() -> Any:
 
 
 def host_cases(
-    data: Any, there: Any, names: tuple[str, str], up: Call, down: Callable[[Any], Any], fresh: Call
+    data: Any,
+    there: Any,
+    device: Any,
+    own: dict[str, tuple[str, Callable[..., Any]]],
+    read: Callable[[Any], Any],
 ) -> Iterator[Case]:
-    """`up` is the library's upload of `data`, and `down` and `fresh` are its downloads of `there`."""
-    theirs, ours = data * 0, data * 0
-    yield (
-        "up",
-        names[0],
-        up,
-        lambda: clferry.copy(data, there),
-        lambda _: bool((fresh() == data).all()),
+    """`own` has the library's call for each work, with its name, and `read` downloads for a check."""
+
+    def baseline(work: str, *arguments: Any) -> dict[str, Call]:
+        return {own[work][0]: functools.partial(own[work][1], *arguments)}
+
+    def is_right(array: Any) -> bool:
+        return bool((array == data).all())
+
+    found = data * 0
+    upload, download = (
+        functools.partial(clferry.copy, *p) for p in [(data, there), (there, found)]
     )
-    yield (
-        "down",
-        names[1],
-        lambda: down(theirs),
-        lambda: clferry.copy(there, ours),
-        lambda _: bool((ours == data).all()),
+    yield Case("up", baseline("up"), upload, lambda _: is_right(read(there)))
+    yield Case("down", baseline("down", found), download, lambda _: is_right(found))
+    yield Case(
+        "up, into new memory",
+        baseline("new"),
+        functools.partial(clferry.to_device, data, device),
+        lambda made: is_right(read(made)),
     )
-    yield (
-        "down, into new memory",
-        names[1],
-        fresh,
-        lambda: clferry.to_host(there),
-        lambda made: bool((made == data).all()),
-    )
+    to_host = functools.partial(clferry.to_host, there)
+    yield Case("down, into new memory", baseline("fresh"), to_host, is_right)
 
 
 def pyopencl_cases(data: Any) -> Iterator[Case]:
     arrays = importlib.import_module("pyopencl.array")
     x, y, z = (arrays.zeros(cl_queue(), data.shape, data.dtype) for _ in range(3))
-    yield from host_cases(
-        data, x, ("Array.set", "Array.get"), lambda: z.set(data), lambda to: x.get(ary=to), x.get
-    )
-    yield (
+    own = {
+        "up": ("Array.set", lambda: x.set(data)),
+        "down": ("Array.get", lambda to: x.get(ary=to)),
+        "new": ("array.to_device", lambda: arrays.to_device(x.queue, data)),
+        "fresh": ("Array.get", x.get),
+    }
+    yield from host_cases(data, x, x.queue, own, lambda array: array.get())
+    yield Case(
         "to another context",
-        "get, then set",
-        lambda: z.set(x.get()),
+        {"get, then set": lambda: z.set(x.get())},
         lambda: clferry.copy(x, y),
         lambda _: bool((y.get() == data).all()),
     )
@@ -88,24 +74,17 @@ def torch_cases(data: Any) -> Iterator[Case]:
     torch = importlib.import_module("torch")
     host = torch.from_numpy(data)
     x = torch.zeros_like(host, device="cuda")
-
-    def upload(tensor: Any) -> None:
-        tensor.to("cuda")
-        torch.cuda.synchronize()
-
-    yield from host_cases(
-        host,
-        x,
-        ("tensor.to", "tensor.copy_, .cpu"),
-        lambda: upload(host),
-        lambda to: to.copy_(x),
-        x.cpu,
-    )
+    own: dict[str, tuple[str, Callable[..., Any]]] = {
+        "up": ("Tensor.copy_", lambda: x.copy_(host)),
+        "down": ("Tensor.copy_", lambda to: to.copy_(x)),
+        "new": ("Tensor.to", lambda: host.to("cuda")),
+        "fresh": ("Tensor.cpu", x.cpu),
+    }
+    yield from host_cases(host, x, "cuda", own, lambda tensor: tensor.cpu())
     there = importlib.import_module("pyopencl.array").to_device(cl_queue(), data + 1)
-    yield (
+    yield Case(
         "from PyOpenCL",
-        "get, then to",
-        lambda: upload(torch.from_numpy(there.get())),
+        {"get, then copy_": lambda: x.copy_(torch.from_numpy(there.get()))},
         lambda: clferry.copy(there, x),
         lambda _: bool((x.cpu() == host + 1).all()),
     )
@@ -113,14 +92,37 @@ def torch_cases(data: Any) -> Iterator[Case]:
 
 def cupy_cases(data: Any) -> Iterator[Case]:
     cupy = importlib.import_module("cupy")
-    x = cupy.zeros(data.shape, data.dtype)
-    yield from host_cases(
-        data,
-        x,
-        ("cupy.asarray", "ndarray.get"),
-        lambda: cupy.asarray(data).device.synchronize(),
-        lambda to: x.get(out=to),
-        x.get,
+    x, stream = cupy.zeros(data.shape, data.dtype), cupy.cuda.get_current_stream()
+    own: dict[str, tuple[str, Callable[..., Any]]] = {
+        "up": ("ndarray.set", lambda: (x.set(data), stream.synchronize())),
+        "down": ("ndarray.get", lambda to: x.get(out=to)),
+        "new": ("cupy.asarray", lambda: cupy.asarray(data, blocking=True)),
+        "fresh": ("ndarray.get", x.get),
+    }
+    yield from host_cases(data, x, x.device, own, lambda array: array.get())
+
+
+def jax_cases(data: Any) -> Iterator[Case]:
+    jax, numpy = importlib.import_module("jax"), importlib.import_module("numpy")
+    gpu = jax.devices("gpu")[0]
+    yield Case(
+        "up, into new memory",
+        {"jax.device_put": lambda: jax.device_put(data, gpu).block_until_ready()},
+        lambda: clferry.to_device(data, gpu),
+        lambda made: bool((numpy.asarray(made) == data).all()),
+    )
+    # JAX keeps an array's download, so each call gets a new array.
+    first, latest = jax.device_put(data, gpu), list[Any]()
+
+    def renew() -> None:
+        latest[:] = [first.copy().block_until_ready()]
+
+    yield Case(
+        "down, into new memory",
+        {"numpy.asarray": lambda: numpy.asarray(latest[0])},
+        lambda: clferry.to_host(latest[0]),
+        lambda made: bool((made == data).all()),
+        renew,
     )
 
 
@@ -132,72 +134,25 @@ def call_overhead(data: Any) -> Iterator[Case]:
     library, handle = ctypes.CDLL(_native.__file__), ctypes.c_size_t()
     if library.clferry_create(ctypes.byref(handle)) != 0:
         raise RuntimeError("the C API cannot make an engine")
-    values = [
-        handle.value,
-        x.queue.int_ptr,
-        x.data.int_ptr,
-        0,
-        y.queue.int_ptr,
-        y.data.int_ptr,
-        0,
-        data.nbytes,
-    ]
-    function, arguments = (
-        library.clferry_copy,
-        [ctypes.c_size_t(value) for value in values],
-    )
-    yield (
+    ends = [value for end in (x, y) for value in (end.queue.int_ptr, end.data.int_ptr, 0)]
+    arguments = [ctypes.c_size_t(value) for value in (handle.value, *ends, data.nbytes)]
+    yield Case(
         "to another context",
-        "clferry_copy in C",
-        lambda: function(*arguments),
+        {"clferry_copy in C": functools.partial(library.clferry_copy, *arguments)},
         lambda: clferry.copy(x, y),
         lambda _: bool((y.get() == data).all()),
     )
 
 
-def run(library: str, cases: Iterator[Case], size: str) -> None:
-    while True:
-        try:
-            work, name, baseline, own, check = next(cases)
-        except StopIteration:
-            return
-        except Exception as error:  # noqa: BLE001 (each library has its own error for no device)
-            print(f"{library:9}{size:>8}  skipped: {str(error).splitlines()[0]}")
-            return
-        if not check(own()):
-            raise SystemExit(f"{library}, {work}, {size}: the result is wrong")
-        theirs, ours = seconds([baseline, own])
-        route = getattr(own(), "route", "")
-        print(
-            f"{library:9}{size:>8}  {work:23}{name:19}{theirs * 1e6:10.1f}{ours * 1e6:10.1f}{theirs / ours:8.2f}x  {route}"
-        )
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--sizes", default="1,4,16,64,256", help="whole MiB, with commas between them"
-    )
-    sizes = parser.parse_args().sizes.split(",")
-    if not all(size.strip().isdecimal() and int(size) > 0 for size in sizes):
-        parser.error("--sizes takes whole numbers of MiB, such as 1,16,256")
-    try:
-        numpy = importlib.import_module("numpy")
-    except ImportError:
-        raise SystemExit("the benchmark needs NumPy") from None
-    print(
-        f"{'library':9}{'size':>8}  {'work':23}{'baseline':19}{'its µs':>10}{'clferry':>10} speed-up  route"
-    )
-    for size in map(int, sizes):
-        data = numpy.arange(size << 18, dtype="int32")
-        for library, cases in (
-            ("PyOpenCL", pyopencl_cases),
-            ("PyTorch", torch_cases),
-            ("CuPy", cupy_cases),
-        ):
-            run(library, cases(data), f"{size} MiB")
-    run("PyOpenCL", call_overhead(numpy.arange(1024, dtype="int32")), "4 KiB")
-
-
-if __name__ == "__main__":
-    main()
+def main(sizes: list[int]) -> None:
+    numpy = importlib.import_module("numpy")
+    libraries = {
+        "PyOpenCL": pyopencl_cases,
+        "PyTorch": torch_cases,
+        "CuPy": cupy_cases,
+        "JAX": jax_cases,
+    }
+    for library, cases in libraries.items():
+        for size in sizes:
+            run(library, size, cases(numpy.arange(size // 4, dtype="int32")))
+    run("PyOpenCL", 4096, call_overhead(numpy.arange(1024, dtype="int32")))

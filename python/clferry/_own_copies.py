@@ -1,0 +1,174 @@
+"""Blocking copies that an array library makes sooner than the engine would.
+
+These run before the ends have been described, which would cost a short copy too much. Each gives None
+for ends that it is not sure of, and the engine's path then copies them or says what is wrong.
+"""
+
+import functools
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from ._arrays import opencl
+from ._arrays import torch as tensors
+from ._arrays.end import loaded_class, span_and_nesting
+from ._engine import engine
+from ._running import Report, outside_uses
+
+# Up to this length, a driver moves pageable memory about as quickly as the engine's threads do.
+SHORT = 4 << 20
+
+# It takes the source, the destination, and whether their layouts are awkward. It gives the route.
+_Copier = Callable[[Any, Any, bool], str | None]
+
+
+def are_allowed() -> bool:
+    """A library knows nothing of the engine's order, so there must be no transfer to overtake."""
+    return not outside_uses and engine().is_quiet()
+
+
+def copy(src: Any, dst: Any, is_awkward: bool = False) -> Report | None:
+    """A copy between awkward layouts is taken however long it is."""
+    kinds: tuple[Any, Any] = type(src), type(dst)
+    if (copier := _copier_of(*kinds)) is None or src.shape != dst.shape or not are_allowed():
+        return None
+    began = time.perf_counter()
+    if (route := copier(src, dst, is_awkward)) is None:
+        return None
+    size = dst.nbytes
+    return Report(route, size, time.perf_counter() - began, size)
+
+
+@functools.cache
+def _library_of(kind: type) -> str | None:
+    """A subclass may hold more than its elements, so only a library's own classes count."""
+    classes = [
+        ("numpy", "ndarray"),
+        ("torch", "Tensor"),
+        ("torch.nn", "Parameter"),
+        ("cupy", "ndarray"),
+        ("pyopencl.array", "Array"),
+    ]
+    found = (module for module, name in classes if kind is loaded_class(module, name))
+    return next(found, "").partition(".")[0] or None
+
+
+@functools.cache
+def _copier_of(src: type, dst: type) -> _Copier | None:
+    kinds: tuple[Any, Any] = src, dst
+    libraries = frozenset(map(_library_of, kinds))
+    if libraries == {"numpy", "pyopencl"}:
+        return _by_opencl
+    if libraries == {"numpy"}:
+        return _by_numpy
+    copiers = {"torch": _by_torch, "cupy": _by_cupy}
+    others = list(libraries - {"numpy"})
+    return copiers.get(others[0] or "") if len(others) == 1 else None
+
+
+def _holds_plain_numbers(array: Any) -> bool:
+    return bool(array.dtype.kind in "biufc" and array.dtype.isnative)
+
+
+def is_simple(array: Any) -> bool:
+    """Whether it is a contiguous array of numbers, of NumPy, CuPy or PyOpenCL."""
+    kind: Any = type(array)
+    if _library_of(kind) in (None, "torch"):
+        return False
+    return (array.flags.c_contiguous or array.flags.f_contiguous) and _holds_plain_numbers(array)
+
+
+def is_simple_numpy(array: Any) -> bool:
+    return type(array) is loaded_class("numpy", "ndarray") and is_simple(array)
+
+
+def _is_short_and_alike(src: Any, dst: Any) -> bool:
+    """Whether one command can copy them, and is the quickest way."""
+    if not 0 < src.nbytes <= SHORT or src.dtype != dst.dtype or not _holds_plain_numbers(src):
+        return False
+    ours, theirs = src.flags, dst.flags
+    return bool(
+        ours.c_contiguous and theirs.c_contiguous or ours.f_contiguous and theirs.f_contiguous
+    )
+
+
+def _has_separate_elements(array: Any) -> bool:
+    return span_and_nesting(array.shape, array.strides, array.itemsize)[1]
+
+
+def _by_numpy(src: Any, dst: Any, is_awkward: bool) -> str | None:
+    # The engine's threads share a copy on the host from a far shorter length than one with a GPU.
+    if src.nbytes > SHORT // 8 and not is_awkward:
+        return None
+    if src.dtype != dst.dtype or not _holds_plain_numbers(src) or not dst.flags.writeable:
+        return None
+    if not _has_separate_elements(dst):
+        return None
+    sys.modules["numpy"].copyto(dst, src)
+    return "library"
+
+
+def _by_torch(src: Any, dst: Any, is_awkward: bool) -> str | None:
+    torch = sys.modules["torch"]
+    if tensors.can_wrap(src):
+        src = torch.from_numpy(src)
+    elif tensors.can_wrap(dst):
+        dst = torch.from_numpy(dst)
+    if not tensors.is_plain(src) or not tensors.is_plain(dst) or src.dtype is not dst.dtype:
+        return None
+    gpu, other_gpu = src.get_device(), dst.get_device()
+    is_local = gpu == other_gpu
+    if not is_local and (min(gpu, other_gpu) >= 0 or src.nbytes > SHORT and not is_awkward):
+        return None
+    (read, _), (written, is_nested) = tensors.span_in_storage(src), tensors.span_in_storage(dst)
+    if not is_nested or is_local and -written < dst.data_ptr() - src.data_ptr() < read:
+        return None
+    if dst.is_inference() and not torch.is_inference_mode_enabled():
+        return None
+    tensors.check_writable(dst)
+    if max(gpu, other_gpu) >= 0:
+        tensors.refuse_capture()
+    dst.detach().copy_(src.detach())
+    if is_local and gpu >= 0:
+        torch.cuda.current_stream(gpu).synchronize()
+    return "library"
+
+
+def _by_cupy(src: Any, dst: Any, is_awkward: bool) -> str | None:
+    cupy = sys.modules["cupy"]
+    is_download, is_upload = not isinstance(dst, cupy.ndarray), not isinstance(src, cupy.ndarray)
+    gpu, stream = cupy.cuda.runtime.getDevice(), cupy.cuda.get_current_stream()
+    if (dst if is_upload else src).data.device_id != gpu or stream.is_capturing():
+        return None
+    if is_upload or is_download:
+        if not _is_short_and_alike(src, dst) or is_download and not dst.flags.writeable:
+            return None
+        if is_upload:
+            dst.data.copy_from_host_async(src.ctypes.data, src.nbytes, stream)
+        else:
+            src.data.copy_to_host_async(dst.ctypes.data, src.nbytes, stream)
+    elif (
+        src.dtype != dst.dtype
+        or not _holds_plain_numbers(src)
+        or dst.data.device_id != gpu
+        or not _has_separate_elements(dst)
+        or cupy.may_share_memory(src, dst)
+    ):
+        return None
+    else:
+        cupy.copyto(dst, src)
+    stream.synchronize()
+    return "library"
+
+
+def _by_opencl(src: Any, dst: Any, is_awkward: bool) -> str | None:
+    """PyOpenCL's own wait would not hear Ctrl-C, so the engine gives the driver the same command."""
+    is_upload = hasattr(dst, "queue")
+    array, host = (dst, src) if is_upload else (src, dst)
+    if array.queue is None or not _is_short_and_alike(src, dst):
+        return None
+    if not is_upload and not host.flags.writeable or opencl.has_pending_events(array):
+        return None
+    place = opencl.place_of(array.base_data, array.queue, array.offset)
+    return engine().copy_if_idle(place, host if host.ndim else host.reshape(1), is_upload)

@@ -1,0 +1,146 @@
+"""`to_device`, `to_host` and `pinned_empty`: the calls that make new arrays."""
+
+import importlib
+import math
+import numbers
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from . import _own_copies
+from ._arrays import describe, holds_numbers, opencl
+from ._arrays.end import Order, loaded_class
+from ._memory import array_over, leased_bytes
+from ._targets import target_of
+from ._targets.base import Target
+from ._targets.host import HOST
+from ._transfer import copy_together
+from ._trees import Tree
+
+# Below this length, one more array costs the engine's transfer more than its library's copy would.
+_WORTH_A_MOVE = 128 << 10
+
+
+def to_device(array: Any, device: Any, *, queue: Any = None) -> Any:
+    """A copy of an array, or of a whole tree of them, on `device`, in the arrays of its library.
+
+    `device` is a torch.device or its name, such as "cuda:0"; a jax.Device or a sharding; a
+    cupy.cuda.Device; or a PyOpenCL CommandQueue.
+
+    A tree is nested mappings, lists, tuples and dataclasses, and moves as one transfer. Containers
+    keep their types, tied arrays stay tied, and all that is no array of numbers passes through. A
+    torch.nn.Module moves in place, as with its `to`. Tensors stay in autograd's graph. `queue` is as
+    `src_queue` for `copy`.
+    """
+    return _move(array, target_of(device), queue)
+
+
+def to_host(array: Any, *, queue: Any = None) -> Any:
+    """As `to_device`, for host memory. A PyTorch tensor gives a tensor, and others a NumPy array."""
+    return _move(array, HOST, queue)
+
+
+def _move(root: Any, target: Target, queue: Any) -> Any:
+    if holds_numbers(root):
+        return _copy_one(root if queue is None else opencl.in_queue(root, queue), target)
+    tree = tree_of(root, target)
+    if tree.has_only_a_root():
+        # By itself, even a scalar or a buffer is an array, and what cannot be one is a mistake.
+        is_scalar = isinstance(root, loaded_class("numpy", "generic")) and not isinstance(root, str)
+        if (root is None or isinstance(root, str | numbers.Number)) and not is_scalar:
+            return root
+        if (moved := target.move_opaque(root)) is not root or hasattr(root, "to"):
+            return moved
+        return _copy_one(opencl.in_queue(root, queue), target)
+    arrays = [opencl.in_queue(array, queue) for array in tree.arrays] if queue else tree.arrays
+    copies = copies_for(arrays, target, lambda others: copy_all(others, target))
+    return tree.remake(copies, target.move_opaque)
+
+
+def tree_of(root: Any, target: Target) -> Tree:
+    def split(node: Any) -> Any:
+        branch = target.split(node)
+        if branch is None and isinstance(node, loaded_class("torch.nn", "Module")):
+            raise TypeError(
+                "a torch.nn.Module can only move to a torch.device; move its state_dict"
+            )
+        return branch
+
+    return Tree(root, holds_numbers, split)
+
+
+def _copy_one(array: Any, target: Target) -> Any:
+    if not target.needs_own_copy(array):
+        weight = target.weigh(array)
+        if weight is None or weight > _own_copies.SHORT or not _own_copies.are_allowed():
+            return _copy_by_engine([array], target, lambda: None)[0]
+    copy = target.own_copy(array)
+    target.finish([copy])
+    return copy
+
+
+def copies_for(
+    arrays: list[Any], target: Target, copy_plain: Callable[[list[Any]], list[Any]]
+) -> list[Any]:
+    """A result for each array. `copy_plain` copies those that the engine can move, once each."""
+    firsts: dict[Hashable, int] = {}
+    first_of = [firsts.setdefault(target.identity(array), i) for i, array in enumerate(arrays)]
+    special = [i for i in firsts.values() if target.needs_own_copy(arrays[i])]
+    copies = {i: target.own_copy(arrays[i]) for i in special}
+    if special:
+        target.finish(list(copies.values()))
+    plain = [i for i in firsts.values() if i not in copies]
+    copies.update(zip(plain, copy_plain([arrays[i] for i in plain]), strict=True))
+    return [
+        copies[i] if first == i else target.tie(arrays[i], copies[first])
+        for i, first in enumerate(first_of)
+    ]
+
+
+def copy_all(arrays: Sequence[Any], target: Target) -> list[Any]:
+    """Gives the long arrays to the engine, and meanwhile has the library copy the short ones."""
+    weights = [target.weigh(array) for array in arrays]
+    is_long = [weight is None or weight >= _WORTH_A_MOVE for weight in weights]
+    total = sum(
+        math.inf if w is None else w for w, long in zip(weights, is_long, strict=True) if long
+    )
+    if not _own_copies.are_allowed():
+        is_long = [True] * len(arrays)
+    elif total <= _own_copies.SHORT:
+        is_long = [False] * len(arrays)
+    shorts: list[Any] = []
+
+    def copy_shorts() -> None:
+        shorts.extend(
+            target.own_copy(a) for a, long in zip(arrays, is_long, strict=True) if not long
+        )
+        if shorts:
+            target.finish(shorts)
+
+    longs = [array for array, long in zip(arrays, is_long, strict=True) if long]
+    results = iter(_copy_by_engine(longs, target, copy_shorts)), iter(shorts)
+    return [next(results[0 if long else 1]) for long in is_long]
+
+
+def _copy_by_engine(arrays: list[Any], target: Target, meanwhile: Callable[[], None]) -> list[Any]:
+    sources = [describe(array) for array in arrays]
+    made = [target.empty_like(source) for source in sources]
+    copy_together(zip(sources, map(target.describe_new, made), strict=True), meanwhile)
+    return [target.attach(array, copy, to_device) for array, copy in zip(arrays, made, strict=True)]
+
+
+def pinned_empty(shape: int | Sequence[int], dtype: Any, queue: Any, order: Order = "C") -> Any:
+    """A zeroed NumPy array in pinned memory, which copies reach in one hop at the link's speed.
+
+    `queue` is any device that `to_device` takes. A PyOpenCL queue's array is also pinned for the other
+    devices that clferry has used, and a CUDA device's for all of CUDA's. The CPU needs no pinning.
+    """
+    numpy, target = importlib.import_module("numpy"), target_of(queue)
+    shape, dtype = tuple(shape) if isinstance(shape, Sequence) else (shape,), numpy.dtype(dtype)
+    if dtype.hasobject:
+        raise TypeError("Python objects cannot lie in pinned memory")
+    if min(shape, default=0) < 0:
+        raise ValueError(f"the shape {shape} is negative")
+    size = math.prod(shape) * dtype.itemsize
+    if (pinned := target.alloc_pinned(size)) is None:
+        return numpy.zeros(shape, dtype, order)
+    return array_over(leased_bytes(pinned[0], size, pinned[1]), shape, dtype, order)

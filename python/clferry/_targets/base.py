@@ -1,0 +1,91 @@
+"""What the calls that make new arrays ask of a library."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from .._arrays import describe
+from .._arrays.end import End, Order, loaded_class
+from .._trees import Branch
+
+# Copies arrays to a target, and gives the copies.
+CopyAll = Callable[[Sequence[Any], "Target"], list[Any]]
+
+
+class Target:
+    """A device, with the library whose arrays are made there."""
+
+    def empty_like(self, end: End, order: Order | None = None) -> Any:
+        """A new array for the end's elements. Without an `order`, it keeps the end's if it can."""
+        raise NotImplementedError
+
+    def describe_new(self, array: Any) -> End:
+        """An array from `empty_like`, whose gaps hold nothing yet."""
+        end = describe(array)
+        end.is_read_only, end.fields = False, None
+        return end
+
+    def needs_own_copy(self, array: Any) -> bool:
+        """Whether only the library can make this copy."""
+        return False
+
+    def weigh(self, array: Any) -> int | None:
+        """The bytes on which the engine would gain over `own_copy`, or None if that cannot copy it."""
+        return None
+
+    def own_copy(self, array: Any) -> Any:
+        """A copy by the library's own call, which may go on until `finish`."""
+        raise NotImplementedError
+
+    def finish(self, copies: Sequence[Any]) -> None:
+        """Waits for these results of `own_copy`."""
+
+    def attach(self, array: Any, copy: Any, move: Callable[[Any, Any], Any]) -> Any:
+        """The engine's copy of the array, with what else the library's own would have carried over."""
+        return copy
+
+    def identity(self, array: Any) -> Hashable:
+        """A value that is equal for tied arrays, which share one copy."""
+        if type(array) is loaded_class("numpy", "ndarray"):
+            return array.ctypes.data, array.shape, array.strides, array.dtype
+        return id(array)
+
+    def tie(self, array: Any, copy: Any) -> Any:
+        """The result for an array that is tied to an earlier one, of which `copy` is the result."""
+        return copy
+
+    def split(self, node: Any) -> Branch | None:
+        """The parts of a container that only this library knows."""
+        return None
+
+    def move_opaque(self, leaf: Any) -> Any:
+        """The result for a leaf that is neither an array nor a known container."""
+        return leaf
+
+    def alloc_pinned(self, size: int) -> tuple[int, Callable[[], None]] | None:
+        """Zeroed host memory that is pinned for the device, and the call that frees it."""
+        return None
+
+    def upload_stream(self) -> "UploadStream":
+        """Comes on the consumer's thread."""
+        return UploadStream(self)
+
+
+class UploadStream:
+    """Where `prefetch` uploads, so that it does not wait for the consumer's kernels."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
+    def as_consumer(self) -> contextlib.AbstractContextManager[Any]:
+        """Gives the loader's thread the consumer's stream, for the loader's own kernels."""
+        return contextlib.nullcontext()
+
+    def upload(self, arrays: Sequence[Any], copy_all: CopyAll) -> list[Any]:
+        return copy_all(arrays, self.target)
+
+    def hand_over(self, copies: Sequence[Any]) -> None:
+        """Comes on the consumer's thread, before that uses the results of `upload`."""
+
+    def close(self) -> None:
+        """Comes after the last upload."""

@@ -1,0 +1,93 @@
+"""JAX's devices and shardings.
+
+JAX has no call that only allocates. So a compiled function makes each array, and the engine fills it
+before anything else has seen it.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .._arrays import cuda_driver, describe
+from .._arrays.end import End, Order, type_refusal
+from .._arrays.host import numpy_view
+from .._memory import shape_and_dtype
+from .._running import finish_earlier_work
+from .._transfer import copy_ends
+from .base import Target
+from .host import HOST, empty_numpy
+
+# Compiling takes about as long as the engine saves on this many bytes. Arrays of one shape go by
+# `device_put` until they add up to that, so that shapes which never recur cost nothing.
+_WORTH_COMPILING = 128 << 20
+
+
+class _Allocator:
+    def __init__(self, device: Any, shape: tuple[int, ...], dtype: Any) -> None:
+        jax = sys.modules["jax"]
+        sharding = jax.sharding.SingleDeviceSharding(device)
+        self.allocate = jax.jit(lambda: jax.numpy.empty(shape, dtype), out_shardings=sharding)
+        self.bytes_seen = 0
+
+
+_allocator = functools.lru_cache(maxsize=1024)(_Allocator)
+
+
+class JaxTarget(Target):
+    def __init__(self, device: Any) -> None:
+        self.device, self._jax = device, sys.modules["jax"]
+        platform = device.platform if isinstance(device, self._jax.Device) else None
+        self._is_cpu = platform == "cpu"
+        self._is_cuda = platform == "gpu" and "cuda" in device.client.platform_version.lower()
+
+    def _shape_and_dtype(self, end: End) -> tuple[tuple[int, ...], Any]:
+        shape, dtype = shape_and_dtype(end)
+        if not dtype.isnative or dtype.names is not None:
+            raise type_refusal("JAX", end)
+        return shape, dtype
+
+    def empty_like(self, end: End, order: Order | None = None) -> Any:
+        with self._jax.ensure_compile_time_eval():
+            return _allocator(self.device, *self._shape_and_dtype(end)).allocate()
+
+    def needs_own_copy(self, array: Any) -> bool:
+        if isinstance(array, self._jax.Array) or not (self._is_cpu or self._is_cuda):
+            return True
+        end = describe(array)
+        dtype = self._shape_and_dtype(end)[1]
+        # Unless it is told otherwise, JAX narrows 64 bits to 32. It packs types of less than a byte.
+        is_narrowed = self._jax.dtypes.canonicalize_dtype(dtype) != dtype
+        is_packed = dtype.kind not in "biufc" and not dtype.name.startswith(("bfloat16", "float8"))
+        return is_narrowed or is_packed or end.size == 0
+
+    def weigh(self, array: Any) -> int | None:
+        end = describe(array)
+        allocator = _allocator(self.device, *self._shape_and_dtype(end))
+        allocator.bytes_seen += end.nbytes
+        if allocator.bytes_seen < _WORTH_COMPILING:
+            return 0
+        return end.nbytes if end.is_on_host else None
+
+    def own_copy(self, array: Any) -> Any:
+        if isinstance(array, self._jax.Array):
+            return self._jax.device_put(array, self.device, may_alias=False)
+        end = describe(array)
+        dtype = self._shape_and_dtype(end)[1]
+        # On the CPU, JAX would take the memory of the view for its own array.
+        if end.is_on_host and self._is_cuda:
+            finish_earlier_work(end)
+            return self._jax.device_put(numpy_view(end, dtype), self.device)
+        on_host = empty_numpy(end, "C")
+        copy_ends(end, HOST.describe_new(on_host))
+        return self._jax.device_put(on_host, self.device)
+
+    def finish(self, copies: Sequence[Any]) -> None:
+        for copy in copies:
+            if not isinstance(copy, self._jax.core.Tracer):
+                copy.block_until_ready()
+
+    def alloc_pinned(self, size: int) -> tuple[int, Callable[[], None]] | None:
+        if not self._is_cuda:
+            return None
+        return cuda_driver.alloc_pinned(self.device.local_hardware_id, size)

@@ -1,0 +1,219 @@
+"""PyTorch's devices, and the containers that PyTorch moves in ways of its own."""
+
+import contextlib
+import functools
+import importlib
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from .._arrays import cuda_driver, describe
+from .._arrays import torch as tensors
+from .._arrays.end import End, Order, loaded_class, type_refusal
+from .._memory import order_of, shape_and_dtype
+from .._transfer import copy_ends
+from .._trees import Branch
+from . import autograd
+from .base import CopyAll, Target, UploadStream
+from .lead import Lead
+
+# Freeing host memory takes a second for 30 GB. From this size on, a module's is freed by another thread.
+_SLOW_TO_FREE = 64 << 20
+
+
+@functools.lru_cache(maxsize=64)
+def torch_target(device: Any) -> "TorchTarget":
+    torch = importlib.import_module("torch")
+    try:
+        device = torch.device(device)
+    except RuntimeError as error:
+        raise ValueError(f"{device!r} names no torch.device: {error}") from None
+    is_cuda = device.type == "cuda" and not torch.version.hip
+    return TorchTarget(device, is_cuda, is_reachable=is_cuda or device.type == "cpu")
+
+
+class TorchTarget(Target):
+    def __init__(self, device: Any, is_cuda: bool, is_reachable: bool) -> None:
+        self.device, self.is_cuda, self.is_reachable = device, is_cuda, is_reachable
+
+    def _gpu(self) -> int:
+        index = self.device.index
+        return int(sys.modules["torch"].cuda.current_device() if index is None else index)
+
+    def _holds(self, tensor: Any) -> bool:
+        if self.is_cuda:
+            return bool(tensor.is_cuda and tensor.get_device() == self._gpu())
+        return bool(self.is_reachable and tensor.is_cpu)
+
+    def empty_like(self, end: End, order: Order | None = None) -> Any:
+        torch = sys.modules["torch"]
+        if order is None and tensors.is_tensor(end.array):
+            return torch.empty_like(end.array, device=self.device)
+        dtype = getattr(torch, end.dtype or "uint8", None)
+        if not isinstance(dtype, torch.dtype):
+            raise type_refusal("PyTorch", end)
+        shape = end.shape if end.image is None else shape_and_dtype(end)[0]
+        if (order or order_of(end)) == "C":
+            return torch.empty(shape, dtype=dtype, device=self.device)
+        made = torch.empty(shape[::-1], dtype=dtype, device=self.device)
+        return made.permute(*range(len(shape))[::-1])
+
+    def needs_own_copy(self, array: Any) -> bool:
+        return not self.is_reachable or tensors.is_tensor(array) and not tensors.is_plain(array)
+
+    def weigh(self, array: Any) -> int | None:
+        if tensors.is_tensor(array):
+            tensors.span_in_storage(array)
+            if array.is_cuda:
+                tensors.refuse_capture()
+                if self.is_cuda:  # Another GPU's tensor takes the engine's routes between devices.
+                    return 0 if self._holds(array) else None
+        elif not tensors.can_wrap(array):
+            return None
+        if self.is_cuda:
+            tensors.refuse_capture()
+        return int(array.nbytes)
+
+    def own_copy(self, array: Any) -> Any:
+        if tensors.can_wrap(array):
+            array = sys.modules["torch"].from_numpy(array)
+        elif not tensors.is_tensor(array):
+            source, host = describe(array), torch_target("cpu")
+            array = host.empty_like(source)
+            copy_ends(source, host.describe_new(array))
+        # What is no plain tensor may be another class's, whose `to` takes nothing else.
+        if type(array) is not sys.modules["torch"].Tensor and not tensors.is_plain(array):
+            return array.to(self.device)
+        return array.to(self.device, non_blocking=self.is_cuda, copy=True)
+
+    def finish(self, copies: Sequence[Any]) -> None:
+        if self.is_cuda:
+            sys.modules["torch"].cuda.current_stream(self._gpu()).synchronize()
+
+    def attach(self, array: Any, copy: Any, move: Callable[[Any, Any], Any]) -> Any:
+        is_followed = tensors.is_tensor(array) and tensors.is_followed(array)
+        return autograd.attach(array, copy, move) if is_followed else copy
+
+    def identity(self, array: Any) -> Hashable:
+        if not tensors.is_tensor(array):
+            return super().identity(array)
+        if not tensors.is_plain(array) or tensors.is_followed(array) or not array.numel():
+            return id(array)
+        # A transposed or reshaped weight is tied to the weight too.
+        layout = array.numel() if tensors.is_dense(array) else (array.shape, array.stride())
+        return array.data_ptr(), array.dtype, layout
+
+    def tie(self, array: Any, copy: Any) -> Any:
+        if not (tensors.is_tensor(array) and tensors.is_plain(array) and tensors.is_dense(array)):
+            return copy
+        if (array.shape, array.stride()) == (copy.shape, copy.stride()):
+            return copy
+        return copy.as_strided(array.shape, array.stride()).detach()
+
+    def split(self, node: Any) -> Branch | None:
+        if isinstance(node, loaded_class("torch.nn", "Module")):
+            return self._split_module(node)
+        if isinstance(node, loaded_class("torch.nn.utils.rnn", "PackedSequence")):
+            # Its batch sizes have to stay on the CPU.
+            parts = [node.data, node.sorted_indices, node.unsorted_indices]
+            return Branch(parts, lambda new: type(node)(new[0], node.batch_sizes, *new[1:]))
+        return None
+
+    def move_opaque(self, leaf: Any) -> Any:
+        kind: Any = type(leaf)
+        return leaf.to(self.device) if "torch" in sys.modules and _has_to(kind) else leaf
+
+    def _split_module(self, module: Any) -> Branch:
+        parameters = list(module.parameters())
+        gradients = [tensor.grad for tensor in parameters if tensor.grad is not None]
+        # A buffer that autograd follows, and all that is no plain tensor, is left to `Tensor.to`.
+        buffers = [tensor for tensor in module.buffers() if not tensor.requires_grad]
+        moving = [
+            tensor
+            for tensor in parameters + gradients + buffers
+            if self.is_reachable and tensors.is_plain(tensor) and not self._holds(tensor)
+        ]
+        sources = [tensor.detach() for tensor in moving]
+
+        def assign(copies: list[Any]) -> Any:
+            new = {id(tensor): copy for tensor, copy in zip(moving, copies, strict=True)}
+
+            def convert(tensor: Any) -> Any:
+                # A tied parameter comes once for each of its modules.
+                is_due = id(tensor) in new and not self._holds(tensor)
+                return new[id(tensor)] if is_due else tensor.to(self.device)
+
+            # `Module.to` is this call, which recurrent layers and others extend.
+            module._apply(convert)
+            _free_in_background(sources)
+            if type(module).to is not sys.modules["torch"].nn.Module.to:
+                module.to(self.device)
+            return module
+
+        return Branch(sources, assign, is_always_remade=True)
+
+    def alloc_pinned(self, size: int) -> tuple[int, Callable[[], None]] | None:
+        return cuda_driver.alloc_pinned(self._gpu(), size) if self.is_cuda else None
+
+    def upload_stream(self) -> UploadStream:
+        return _CudaUploads(self._gpu()) if self.is_cuda else UploadStream(self)
+
+
+@functools.cache
+def _has_to(kind: type) -> bool:
+    """Whether the class has a `to` for devices. Those of physical quantities convert units."""
+    if not callable(to := getattr(kind, "to", None)):
+        return False
+    with contextlib.suppress(TypeError, ValueError):
+        names = list(inspect.signature(to).parameters)[1:2]
+        if any(name.startswith("dev") or name == "args" for name in names):
+            return True
+    return hasattr(kind, "cpu")
+
+
+def _free_in_background(tensors: list[Any]) -> None:
+    """Empties the list. PyTorch releases the GIL while it frees a tensor's memory."""
+    on_host = [tensor for tensor in tensors if tensor.is_cpu]
+    tensors.clear()
+    if sum(tensor.nbytes for tensor in on_host) >= _SLOW_TO_FREE:
+        threading.Thread(target=on_host.clear, name="clferry-free").start()
+
+
+@functools.cache
+def _side_stream(gpu: int) -> Any:
+    """PyTorch caches memory for each stream, so all loaders of a GPU share one."""
+    return sys.modules["torch"].cuda.Stream(gpu)
+
+
+class _CudaUploads(UploadStream):
+    def __init__(self, gpu: int) -> None:
+        super().__init__(torch_target(f"cuda:{gpu}"))
+        self._cuda, self._gpu = sys.modules["torch"].cuda, gpu
+        self._first, self._side = self._cuda.current_stream(gpu), _side_stream(gpu)
+        self._lead = Lead(lambda: self._cuda.current_stream(gpu).record_event())
+
+    def as_consumer(self) -> contextlib.AbstractContextManager[Any]:
+        context: contextlib.AbstractContextManager[Any] = self._cuda.stream(self._first)
+        return context
+
+    def upload(self, arrays: Sequence[Any], copy_all: CopyAll) -> list[Any]:
+        self._lead.limit()
+        loaders = self._cuda.current_stream(self._gpu)
+        if any(tensors.is_tensor(array) and array.is_cuda for array in arrays):
+            self._side.wait_stream(loaders)
+        self._cuda.set_stream(self._side)
+        try:
+            return copy_all(arrays, self.target)
+        finally:
+            self._cuda.set_stream(loaders)
+
+    def hand_over(self, copies: Sequence[Any]) -> None:
+        # PyTorch would give a dropped batch's memory to the next upload while kernels still read it.
+        current = self._cuda.current_stream(self._gpu)
+        for copy in copies:
+            copy.record_stream(current)
+            if current != self._first:
+                copy.record_stream(self._first)
+        self._lead.count(copies)
