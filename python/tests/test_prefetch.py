@@ -1,6 +1,7 @@
 """Uploads ahead of the consumer."""
 
 import collections
+import gc
 import threading
 import time
 
@@ -116,3 +117,17 @@ def test_batches_do_not_pile_up_behind_a_slow_gpu(library):
         gpu.spin(40_000_000)
         gpu.total += batch.sum()
     assert int(gpu.total[0]) == 60 << 23 and gpu.memory() - before < 24 << 26
+
+
+@needs_gpu
+@pytest.mark.parametrize("library", [Torch, CuPy])
+def test_an_epoch_leaves_no_garbage_for_a_forked_worker(library):
+    """A child that collects one of CUDA's events aborts."""
+    device, data = library().device, [{"x": np.ones(8 << 20)}] * 8
+    list(clferry.prefetch(data, device))
+    gc.collect()
+    gc.disable()
+    try:
+        assert len(list(clferry.prefetch(data, device))) == 8 and gc.collect() == 0
+    finally:
+        gc.enable()

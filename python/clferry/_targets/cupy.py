@@ -1,9 +1,10 @@
 """CuPy's devices."""
 
-import collections
 import contextlib
 import functools
+import queue
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -62,11 +63,40 @@ def _side_stream(gpu: int) -> Any:
         return cuda.Stream(non_blocking=True)
 
 
-class _Loan:
-    """The owner of a batch's memory, as the consumer's arrays see it."""
+@functools.cache
+def _returns() -> queue.SimpleQueue[tuple[Any, list[Any]]]:
+    """Takes an array and some events. A thread drops the array once those have happened."""
+    returned: queue.SimpleQueue[tuple[Any, list[Any]]] = queue.SimpleQueue()
 
-    def __init__(self, stream: Any) -> None:
+    def drop_next() -> None:
+        _array, events = returned.get()
+        for event in events:
+            event.synchronize()
+
+    def drop_all() -> None:
+        while True:
+            drop_next()
+
+    threading.Thread(target=drop_all, name="clferry-returns", daemon=True).start()
+    return returned
+
+
+def _record(gpu: int, stream: Any) -> Any:
+    cuda = sys.modules["cupy"].cuda
+    with cuda.Device(gpu):
+        return stream.record(cuda.Event(block=True, disable_timing=True))
+
+
+class _Loan:
+    """Owns a batch's array, and gives that back once the streams that use it have got this far."""
+
+    def __init__(self, array: Any, stream: Any) -> None:
         self.streams = {stream.ptr: stream}
+        weakref.finalize(self, self._give_back, _returns(), array, self.streams).atexit = False
+
+    @staticmethod
+    def _give_back(returns: Any, array: Any, streams: dict[int, Any]) -> None:
+        returns.put((array, [_record(array.data.device_id, stream) for stream in streams.values()]))
 
 
 class _CupyUploads(UploadStream):
@@ -79,18 +109,11 @@ class _CupyUploads(UploadStream):
         super().__init__(target)
         self._cupy, self._gpu = sys.modules["cupy"], target.device.id
         self._first, self._side = self._current(), _side_stream(self._gpu)
-        self._lead = Lead(lambda: self._record(self._current()))
+        self._lead = Lead()
         self._loans = weakref.WeakValueDictionary[int, _Loan]()
-        # The arrays whose loans have ended, each with the events after its last use.
-        self._returned: collections.deque[tuple[Any, list[Any]]] = collections.deque()
-        self._is_closed = False
 
     def _current(self) -> Any:
         return self._cupy.cuda.get_current_stream(self._gpu)
-
-    def _record(self, stream: Any) -> Any:
-        with self._cupy.cuda.Device(self._gpu):
-            return stream.record()
 
     @contextlib.contextmanager
     def as_consumer(self) -> Iterator[None]:
@@ -99,10 +122,8 @@ class _CupyUploads(UploadStream):
 
     def upload(self, arrays: Sequence[Any], copy_all: CopyAll) -> list[Any]:
         self._lead.limit()
-        while self._returned and all(event.done for event in self._returned[0][1]):
-            self._returned.popleft()
         if any(isinstance(array, self._cupy.ndarray) for array in arrays):
-            self._side.wait_event(self._record(self._current()))
+            self._side.wait_event(_record(self._gpu, self._current()))
         with self._side:
             return [self._lend(array) for array in copy_all(arrays, self.target)]
 
@@ -110,8 +131,7 @@ class _CupyUploads(UploadStream):
         if array.size == 0:
             return array
         cuda = self._cupy.cuda
-        loan = self._loans[array.data.ptr] = _Loan(self._first)
-        weakref.finalize(loan, self._take_back, array, loan.streams).atexit = False
+        loan = self._loans[array.data.ptr] = _Loan(array, self._first)
         memory = cuda.UnownedMemory(array.data.ptr, array.nbytes, loan, self._gpu)
         pointer = cuda.MemoryPointer(memory, 0)
         return self._cupy.ndarray(array.shape, array.dtype, pointer, array.strides)
@@ -121,18 +141,7 @@ class _CupyUploads(UploadStream):
         for array in copies:
             if array.size > 0:
                 self._loans[array.data.ptr].streams[current.ptr] = current
-        self._lead.count(copies)
-
-    def _take_back(self, array: Any, streams: dict[int, Any]) -> None:
-        self._returned.append((array, [self._record(stream) for stream in streams.values()]))
-        if self._is_closed:
-            self.close()
+        self._lead.count(copies, functools.partial(_record, self._gpu, current))
 
     def close(self) -> None:
-        """No upload of this loader is left to free the memory, so the next loader's follow the events."""
-        self._is_closed = True
-        with contextlib.suppress(IndexError):
-            while True:
-                _array, events = self._returned.popleft()
-                for event in events:
-                    self._side.wait_event(event)
+        self._lead.close()

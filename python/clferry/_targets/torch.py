@@ -192,7 +192,7 @@ class _CudaUploads(UploadStream):
         super().__init__(torch_target(f"cuda:{gpu}"))
         self._cuda, self._gpu = sys.modules["torch"].cuda, gpu
         self._first, self._side = self._cuda.current_stream(gpu), _side_stream(gpu)
-        self._lead = Lead(lambda: self._cuda.current_stream(gpu).record_event())
+        self._lead = Lead()
 
     def as_consumer(self) -> contextlib.AbstractContextManager[Any]:
         context: contextlib.AbstractContextManager[Any] = self._cuda.stream(self._first)
@@ -216,4 +216,7 @@ class _CudaUploads(UploadStream):
             copy.record_stream(current)
             if current != self._first:
                 copy.record_stream(self._first)
-        self._lead.count(copies)
+        self._lead.count(copies, current.record_event)
+
+    def close(self) -> None:
+        self._lead.close()
