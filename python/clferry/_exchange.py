@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from . import _moves
+from . import _moves, _stand_ins
 from ._arrays import describe
 from ._arrays.end import End
 from ._blocks import ArrayBlock, Grid, Period, describe_blocks, describe_halos
@@ -28,9 +28,14 @@ class Exchange:
 
     def add(self, src: Any, dst: Any, *, src_queue: Any = None, dst_queue: Any = None) -> None:
         """Adds a copy, with the arguments and errors of `clferry.copy`."""
-        ends = _moves.fit(describe(src, src_queue), describe(dst, dst_queue))
-        self._running.hold(*ends)
-        _moves.add(self._running.native, *ends)
+        source, destination = _moves.fit(describe(src, src_queue), describe(dst, dst_queue))
+        self._running.hold(source, destination)
+        if source.image is None and destination.image is None and _stand_ins.can_stand_in(source):
+            order = _stand_ins.axis_order(destination)
+            has_many = _stand_ins.has_many_moves(source, destination, _stand_ins.MANY_MOVES)
+            if has_many and not _stand_ins.is_dense_in(source, order):
+                source = self._running.stand_in_for(source, order)
+        _moves.add(self._running.native, source, destination)
 
     def add_blocks(
         self, blocks: Sequence[ArrayBlock], period: Period = None, corners: bool = False
@@ -110,13 +115,8 @@ class Exchange:
         self._running.native.add_rank_halos(comm._native, grid._native(), cell, memories[0], tag)
         self._running.use_comm(comm._native)
 
-    def _catch_up(self) -> None:
-        for catch_up in {end.catch_up for end in self._running.ends if end.catch_up}:
-            catch_up()
-
     def start(self) -> None:
         """Starts the copies, and returns at once. Destinations that overlap raise ValueError."""
-        self._catch_up()
         self._running.start()
 
     def join(self) -> None:
@@ -139,7 +139,6 @@ class Exchange:
 
     def run(self) -> Report:
         """Starts the copies and waits for them."""
-        self._catch_up()
         return self._running.run()
 
     def done(self) -> bool:

@@ -14,7 +14,7 @@ from ._arrays import opencl
 from ._arrays import torch as tensors
 from ._arrays.end import loaded_class, span_and_nesting
 from ._engine import engine
-from ._running import Report, outside_uses
+from ._running import Report, is_nothing_in_flight
 
 # Up to this length, a driver moves pageable memory about as quickly as the engine's threads do.
 SHORT = 4 << 20
@@ -25,7 +25,7 @@ _Copier = Callable[[Any, Any, bool], str | None]
 
 def are_allowed() -> bool:
     """A library knows nothing of the engine's order, so there must be no transfer to overtake."""
-    return not outside_uses and engine().is_quiet()
+    return is_nothing_in_flight() and engine().is_quiet()
 
 
 def copy(src: Any, dst: Any, is_awkward: bool = False) -> Report | None:
@@ -72,11 +72,12 @@ def _holds_plain_numbers(array: Any) -> bool:
 
 
 def is_simple(array: Any) -> bool:
-    """Whether it is a contiguous array of numbers, of NumPy, CuPy or PyOpenCL."""
+    """Whether it is a contiguous array of numbers, of NumPy, CuPy or PyOpenCL, and is not empty."""
     kind: Any = type(array)
-    if _library_of(kind) in (None, "torch"):
+    if _library_of(kind) in (None, "torch") or not array.size:
         return False
-    return (array.flags.c_contiguous or array.flags.f_contiguous) and _holds_plain_numbers(array)
+    flags = array.flags
+    return (flags.c_contiguous or flags.f_contiguous) and _holds_plain_numbers(array)
 
 
 def is_simple_numpy(array: Any) -> bool:
@@ -87,6 +88,8 @@ def _is_short_and_alike(src: Any, dst: Any) -> bool:
     """Whether one command can copy them, and is the quickest way."""
     if not 0 < src.nbytes <= SHORT or src.dtype != dst.dtype or not _holds_plain_numbers(src):
         return False
+    if src.ndim == 1:
+        return bool(src.strides == dst.strides == (src.dtype.itemsize,))
     ours, theirs = src.flags, dst.flags
     return bool(
         ours.c_contiguous and theirs.c_contiguous or ours.f_contiguous and theirs.f_contiguous
@@ -110,28 +113,32 @@ def _by_numpy(src: Any, dst: Any, is_awkward: bool) -> str | None:
 
 
 def _by_torch(src: Any, dst: Any, is_awkward: bool) -> str | None:
-    torch = sys.modules["torch"]
-    if tensors.can_wrap(src):
-        src = torch.from_numpy(src)
-    elif tensors.can_wrap(dst):
-        dst = torch.from_numpy(dst)
-    if not tensors.is_plain(src) or not tensors.is_plain(dst) or src.dtype is not dst.dtype:
+    if src.dtype is not dst.dtype:
+        if tensors.can_wrap(src):
+            src = sys.modules["torch"].from_numpy(src)
+        elif tensors.can_wrap(dst):
+            dst = sys.modules["torch"].from_numpy(dst)
+        if src.dtype is not dst.dtype:
+            return None
+    read, written = tensors.plain_span(src), tensors.plain_span(dst)
+    if read is None or written is None or not tensors.has_separate_elements(dst):
         return None
     gpu, other_gpu = src.get_device(), dst.get_device()
-    is_local = gpu == other_gpu
-    if not is_local and (min(gpu, other_gpu) >= 0 or src.nbytes > SHORT and not is_awkward):
+    if gpu == other_gpu:
+        if -written < dst.data_ptr() - src.data_ptr() < read:
+            return None
+    elif gpu >= 0 and other_gpu >= 0 or not is_awkward and src.nbytes > SHORT:
         return None
-    (read, _), (written, is_nested) = tensors.span_in_storage(src), tensors.span_in_storage(dst)
-    if not is_nested or is_local and -written < dst.data_ptr() - src.data_ptr() < read:
+    if dst.is_inference() and not sys.modules["torch"].is_inference_mode_enabled():
         return None
-    if dst.is_inference() and not torch.is_inference_mode_enabled():
-        return None
-    tensors.check_writable(dst)
-    if max(gpu, other_gpu) >= 0:
+    if src.requires_grad or dst.requires_grad or tensors.may_have_tangents():
+        tensors.check_writable(dst)
+        src, dst = src.detach(), dst.detach()
+    if gpu >= 0 or other_gpu >= 0:
         tensors.refuse_capture()
-    dst.detach().copy_(src.detach())
-    if is_local and gpu >= 0:
-        torch.cuda.current_stream(gpu).synchronize()
+    dst.copy_(src)
+    if gpu == other_gpu >= 0:
+        sys.modules["torch"].cuda.current_stream(gpu).synchronize()
     return "library"
 
 
@@ -163,12 +170,19 @@ def _by_cupy(src: Any, dst: Any, is_awkward: bool) -> str | None:
 
 
 def _by_opencl(src: Any, dst: Any, is_awkward: bool) -> str | None:
-    """PyOpenCL's own wait would not hear Ctrl-C, so the engine gives the driver the same command."""
     is_upload = hasattr(dst, "queue")
     array, host = (dst, src) if is_upload else (src, dst)
-    if array.queue is None or not _is_short_and_alike(src, dst):
+    if not _is_short_and_alike(src, dst) or not is_upload and not host.flags.writeable:
         return None
-    if not is_upload and not host.flags.writeable or opencl.has_pending_events(array):
+    return with_opencl(array, host, is_upload)
+
+
+def with_opencl(array: Any, host: Any, is_upload: bool, is_new: bool = False) -> str | None:
+    """Copies between a PyOpenCL array and a NumPy array that are contiguous and alike.
+
+    PyOpenCL's own wait would not hear Ctrl-C, so the engine gives the driver the same command.
+    """
+    if array.queue is None or array.events and opencl.has_pending_events(array):
         return None
     place = opencl.place_of(array.base_data, array.queue, array.offset)
-    return engine().copy_if_idle(place, host if host.ndim else host.reshape(1), is_upload)
+    return engine().copy_if_idle(place, host if host.ndim else host.reshape(1), is_upload, is_new)

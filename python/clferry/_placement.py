@@ -11,7 +11,7 @@ from ._arrays import describe, holds_numbers, opencl
 from ._arrays.end import Order, loaded_class
 from ._memory import array_over, leased_bytes
 from ._targets import target_of
-from ._targets.base import Target
+from ._targets.base import ONLY_BY_LIBRARY, Target, UploadStream
 from ._targets.host import HOST
 from ._transfer import copy_together
 from ._trees import Tree
@@ -52,8 +52,7 @@ def _move(root: Any, target: Target, queue: Any) -> Any:
             return moved
         return _copy_one(opencl.in_queue(root, queue), target)
     arrays = [opencl.in_queue(array, queue) for array in tree.arrays] if queue else tree.arrays
-    copies = copies_for(arrays, target, lambda others: copy_all(others, target))
-    return tree.remake(copies, target.move_opaque)
+    return tree.remake(copy_arrays(arrays, UploadStream(target))[0], target.move_opaque)
 
 
 def tree_of(root: Any, target: Target) -> Tree:
@@ -69,56 +68,53 @@ def tree_of(root: Any, target: Target) -> Tree:
 
 
 def _copy_one(array: Any, target: Target) -> Any:
-    if not target.needs_own_copy(array):
-        weight = target.weigh(array)
-        if weight is None or weight > _own_copies.SHORT or not _own_copies.are_allowed():
-            return _copy_by_engine([array], target, lambda: None)[0]
-    copy = target.own_copy(array)
-    target.finish([copy])
-    return copy
+    weight = target.weigh(array)
+    if weight == ONLY_BY_LIBRARY or weight <= _own_copies.SHORT and _own_copies.are_allowed():
+        return target.own_copies([array])[0]
+    return _copy_by_engine([array], target, lambda: None)[0]
 
 
-def copies_for(
-    arrays: list[Any], target: Target, copy_plain: Callable[[list[Any]], list[Any]]
-) -> list[Any]:
-    """A result for each array. `copy_plain` copies those that the engine can move, once each."""
+def copy_arrays(arrays: list[Any], stream: UploadStream) -> tuple[list[Any], list[Any]]:
+    """A result for each array, and those copies that were made in the stream. Tied arrays share a copy."""
+    target = stream.target
     firsts: dict[Hashable, int] = {}
     first_of = [firsts.setdefault(target.identity(array), i) for i, array in enumerate(arrays)]
-    special = [i for i in firsts.values() if target.needs_own_copy(arrays[i])]
-    copies = {i: target.own_copy(arrays[i]) for i in special}
-    if special:
-        target.finish(list(copies.values()))
-    plain = [i for i in firsts.values() if i not in copies]
-    copies.update(zip(plain, copy_plain([arrays[i] for i in plain]), strict=True))
-    return [
+    weights = {i: target.weigh(arrays[i]) for i in firsts.values()}
+    # Nothing says how another stream could use a sparse tensor, for example.
+    special = [i for i, weight in weights.items() if weight == ONLY_BY_LIBRARY]
+    copies = _own_copies_of(arrays, special, target)
+    weights = {i: weight for i, weight in weights.items() if i not in copies}
+    in_stream = stream.upload(
+        [arrays[i] for i in weights], lambda: _copy_by_weight(arrays, weights, target)
+    )
+    copies.update(zip(weights, in_stream, strict=True))
+    results = [
         copies[i] if first == i else target.tie(arrays[i], copies[first])
         for i, first in enumerate(first_of)
     ]
+    return results, in_stream
 
 
-def copy_all(arrays: Sequence[Any], target: Target) -> list[Any]:
+def _own_copies_of(arrays: list[Any], indices: list[int], target: Target) -> dict[int, Any]:
+    copies = target.own_copies([arrays[i] for i in indices]) if indices else []
+    return dict(zip(indices, copies, strict=True))
+
+
+def _copy_by_weight(arrays: list[Any], weights: dict[int, float], target: Target) -> list[Any]:
     """Gives the long arrays to the engine, and meanwhile has the library copy the short ones."""
-    weights = [target.weigh(array) for array in arrays]
-    is_long = [weight is None or weight >= _WORTH_A_MOVE for weight in weights]
-    total = sum(
-        math.inf if w is None else w for w, long in zip(weights, is_long, strict=True) if long
-    )
+    longs = [i for i, weight in weights.items() if weight >= _WORTH_A_MOVE]
     if not _own_copies.are_allowed():
-        is_long = [True] * len(arrays)
-    elif total <= _own_copies.SHORT:
-        is_long = [False] * len(arrays)
-    shorts: list[Any] = []
+        longs = list(weights)
+    elif sum(weights[i] for i in longs) <= _own_copies.SHORT:
+        return list(_own_copies_of(arrays, list(weights), target).values())
+    shorts, copies = sorted(weights.keys() - set(longs)), dict[int, Any]()
 
     def copy_shorts() -> None:
-        shorts.extend(
-            target.own_copy(a) for a, long in zip(arrays, is_long, strict=True) if not long
-        )
-        if shorts:
-            target.finish(shorts)
+        copies.update(_own_copies_of(arrays, shorts, target))
 
-    longs = [array for array, long in zip(arrays, is_long, strict=True) if long]
-    results = iter(_copy_by_engine(longs, target, copy_shorts)), iter(shorts)
-    return [next(results[0 if long else 1]) for long in is_long]
+    by_engine = _copy_by_engine([arrays[i] for i in longs], target, copy_shorts)
+    copies.update(zip(longs, by_engine, strict=True))
+    return [copies[i] for i in weights]
 
 
 def _copy_by_engine(arrays: list[Any], target: Target, meanwhile: Callable[[], None]) -> list[Any]:

@@ -1,16 +1,18 @@
 """Loads batches and uploads them ahead of the code that uses them."""
 
 import atexit
+import contextlib
+import functools
 import queue
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from ._placement import copies_for, copy_all, tree_of
+from ._arrays.end import loaded_class
+from ._placement import copy_arrays, tree_of
 from ._targets import target_of
 from ._targets.base import UploadStream
 
-_END = object()
 # How to stop each thread that is running.
 _producers: dict[threading.Thread, Callable[[], None]] = {}
 
@@ -56,7 +58,16 @@ def prefetch(batches: Iterable[Any], device: Any, ahead: int = 2) -> Batches:
         raise ValueError(f"ahead is {ahead}, but must be at least 1")
     stream = target_of(device).upload_stream()
     # A loader that forks its workers does so here, on the caller's thread.
-    return Batches(batches, _prefetch(iter(batches), stream, ahead))
+    source = iter(batches)
+    # Receiving a worker's batch can overlap the last upload. Other loaders may overwrite their batch.
+    if _loads_in_workers(batches):
+        source = _run_ahead(source, 1)
+    return Batches(batches, _hand_over(_run_ahead(_uploads(source, stream), ahead), stream))
+
+
+def _loads_in_workers(loader: Any) -> bool:
+    """A subclass, such as Accelerate's, may launch kernels or reuse memory."""
+    return type(loader) is loaded_class("torch.utils.data", "DataLoader") and loader.num_workers > 0
 
 
 class _Uploaded(NamedTuple):
@@ -66,40 +77,41 @@ class _Uploaded(NamedTuple):
 
 
 def _upload(batch: Any, stream: UploadStream) -> _Uploaded:
-    uploaded: list[Any] = []
-
-    def upload(arrays: list[Any]) -> list[Any]:
-        uploaded.extend(stream.upload(arrays, copy_all))
-        return uploaded
-
     tree = tree_of(batch, stream.target)
-    copies = copies_for(tree.arrays, stream.target, upload)
-    return _Uploaded(tree.remake(copies, stream.target.move_opaque), uploaded)
+    copies, in_stream = copy_arrays(tree.arrays, stream)
+    return _Uploaded(tree.remake(copies, stream.target.move_opaque), in_stream)
 
 
-def _prefetch(
-    source: Iterator[Any], stream: UploadStream, ahead: int
-) -> Generator[Any, None, None]:
-    ready: queue.SimpleQueue[_Uploaded | BaseException | None] = queue.SimpleQueue()
-    # It has a token for each batch that may be loaded.
+def _uploads(source: Iterator[Any], stream: UploadStream) -> Iterator[_Uploaded]:
+    with stream.as_consumer(), contextlib.closing(stream):
+        yield from map(functools.partial(_upload, stream=stream), source)
+
+
+def _hand_over(uploads: Iterator[_Uploaded], stream: UploadStream) -> Generator[Any, None, None]:
+    for batch, arrays in uploads:
+        stream.hand_over(arrays)
+        yield batch
+
+
+def _run_ahead(items: Iterator[Any], ahead: int) -> Iterator[Any]:
+    """Has a thread take up to `ahead` items before they are asked for, until the result is dropped."""
+    # An item comes in a list, and the end as None or an exception.
+    ready: queue.SimpleQueue[list[Any] | BaseException | None] = queue.SimpleQueue()
+    # It has a token for each item that may be taken.
     room: queue.SimpleQueue[None] = queue.SimpleQueue()
     stopped = threading.Event()
 
-    def produce() -> None:
+    def produce(items: Iterator[Any]) -> None:
         try:
-            with stream.as_consumer():
-                while room.get() is None and not stopped.is_set():
-                    if (batch := next(source, _END)) is _END:
-                        break
-                    ready.put(_upload(batch, stream))
-                    del batch
+            while room.get() is None and not stopped.is_set():
+                ready.put([next(items)])
+        except StopIteration:
+            pass
         except BaseException as error:  # noqa: BLE001 (the consumer raises it)
             ready.put(error)
-        else:
-            ready.put(None)
         finally:
-            del _producers[thread]
-            stream.close()
+            ready.put(None)
+            del _producers[threading.current_thread()]
 
     def stop() -> None:
         stopped.set()
@@ -107,15 +119,16 @@ def _prefetch(
 
     for _ in range(ahead):
         room.put(None)
-    thread = threading.Thread(target=produce, name="clferry-prefetch", daemon=True)
+    thread = threading.Thread(target=produce, args=[items], name="clferry-prefetch", daemon=True)
+    # The thread then holds the only reference, so a generator's `finally` runs on that thread too.
+    del items
     _producers[thread] = stop
     thread.start()
     try:
         while (found := ready.get()) is not None:
             if isinstance(found, BaseException):
                 raise found
-            stream.hand_over(found.arrays)
             room.put(None)
-            yield found.batch
+            yield found.pop()
     finally:
         stop()

@@ -2,11 +2,11 @@
 
 import atexit
 import contextlib
+import dataclasses
 import math
 import os
 import threading
 import time
-import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from . import _native
 from ._arrays.end import End
 from ._engine import engine
 from ._errors import FAILURES
+from ._stand_ins import AxisOrder, StandIn
 
 
 class Report(NamedTuple):
@@ -33,6 +34,11 @@ class Running:
         self.native = _native.Exchange(engine(), is_reused)
         self.is_reused = is_reused
         self.ends: list[End] = []
+        # The stand-ins for sources, which are filled before each run.
+        self._stand_ins: list[StandIn] = []
+        # The ends that a library uses outside the engine's order: a source that a kernel reads, or a
+        # destination to which a stand-in is assigned afterwards.
+        self.outside: list[End] = []
         # What has to be done after a run has succeeded. Two threads may call it at once.
         self.afterwards: Callable[[], None] | None = None
         # The runs whose `afterwards` must come before this run's.
@@ -61,7 +67,23 @@ class Running:
         self.native.keep([end.storage for end in ends])
         self.ends += ends
 
+    def stand_in_for(self, src: End, order: AxisOrder) -> End:
+        """Dense memory that has the source's elements at each start."""
+        self._stand_ins.append(stand_in := StandIn(src, order))
+        if not src.is_on_host:
+            self.outside.append(src)
+        return stand_in.end
+
     def start(self) -> None:
+        # The engine refuses to start a run that is under way, whose stand-ins must stay as they are.
+        for stand_in in self._stand_ins if self not in _in_flight else ():
+            finish_earlier_work(stand_in.own)
+            wait_in_order(dataclasses.replace(stand_in.end, is_written=True))
+            stand_in.own.announce()
+            stand_in.fill()
+        if self.is_reused:
+            for catch_up in {end.catch_up for end in self.ends if end.catch_up}:
+                catch_up()
         for end in self.ends:
             finish_outside_uses(end)
             end.announce()
@@ -69,13 +91,18 @@ class Running:
         self.failure = None
         try:
             self.native.start()
-            _in_flight.add(self)
+            self._note_started()
         except FAILURES:
             raise
         except BaseException:
             # Ctrl-C is raised only once the native call has returned, so the run has started.
-            _in_flight.add(self)
+            self._note_started()
             raise
+
+    def _note_started(self) -> None:
+        _in_flight.add(self)
+        if self.outside:
+            outside_uses[self] = None
 
     def run(self, meanwhile: Callable[[], None] | None = None) -> Report:
         """For a blocking call, which must write nothing after Ctrl-C has ended it."""
@@ -96,6 +123,7 @@ class Running:
         except FAILURES:
             if self.is_this_threads():
                 _in_flight.discard(self)
+                outside_uses.pop(self, None)
             raise
         if self in _in_flight:
             self._conclude()
@@ -163,6 +191,10 @@ _in_flight: set[Running] = set()
 _starts_until_sweep = 0
 
 
+def is_nothing_in_flight() -> bool:
+    return not _in_flight
+
+
 def _forget_ended() -> None:
     """Looks through the work in flight, after as many starts as it found the last time."""
     global _starts_until_sweep
@@ -172,9 +204,8 @@ def _forget_ended() -> None:
         _starts_until_sweep = ended.count(False)
 
 
-# The runs for which a library uses an end outside the engine's order: to assign a stand-in to a
-# destination afterwards, or to read a source by a kernel.
-outside_uses = weakref.WeakKeyDictionary[Running, End]()
+# The runs in flight that have ends `outside` the engine's order, oldest first.
+outside_uses: dict[Running, None] = {}
 
 
 def runs_outside_on(end: End) -> list[Running]:
@@ -188,7 +219,7 @@ def runs_outside_on(end: End) -> list[Running]:
         matters = used.is_written or end.is_written and end.place[0] != used.place[0]
         return matters and used.addresses.start < own.stop and own.start < used.addresses.stop
 
-    return [running for running, used in list(outside_uses.items()) if conflicts(used)]
+    return [running for running in list(outside_uses) if any(map(conflicts, running.outside))]
 
 
 def finish_outside_uses(end: End) -> None:

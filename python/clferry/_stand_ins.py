@@ -3,14 +3,18 @@
 The engine would move such arrays in very many short rows. A library rearranges its own array far sooner.
 """
 
+import contextlib
 import dataclasses
 import sys
+from collections.abc import Iterator
+from typing import Any
 
 from . import _native
-from ._arrays import describe
+from ._arrays import cuda_driver, describe
 from ._arrays.end import End, loaded_class
 from ._arrays.host import numpy_view
-from ._arrays.torch import is_tensor
+from ._arrays.torch import is_tensor, refuse_capture
+from ._memory import recycled_bytes
 
 # The axes from the outermost to the innermost, each with whether it runs backwards.
 AxisOrder = list[tuple[int, bool]]
@@ -19,6 +23,8 @@ AxisOrder = list[tuple[int, bool]]
 _LONG_ROW = 64
 # The same for a move, which takes at least one command.
 _LONG_MOVE = 64 << 10
+# From this many such moves on, a stand-in pays even if it takes a further transfer or a wait.
+MANY_MOVES = 64
 
 
 def _cut(src: End, dst: End) -> tuple[int, int]:
@@ -31,7 +37,8 @@ def is_awkward(src: End, dst: End) -> bool:
         array = dst if dst.image is None else src
         return array.image is None and array.is_on_host and not array.is_contiguous()
     moves, row = _cut(src, dst)
-    return row < min(_LONG_ROW, src.nbytes) or moves > max(1, src.nbytes // _LONG_MOVE)
+    size = src.nbytes
+    return row < min(_LONG_ROW, size) or moves > max(1, size // _LONG_MOVE)
 
 
 def has_many_moves(src: End, dst: End, least: int = 2) -> bool:
@@ -54,6 +61,29 @@ def order_for(own: End, other: End) -> AxisOrder:
     return axis_order(other)
 
 
+def is_dense_in(end: End, order: AxisOrder) -> bool:
+    return axis_order(end) == order and end.span == end.nbytes and end.has_nested_axes()
+
+
+def without_repeats(end: End) -> End:
+    """The end with only the first element along each axis that repeats it."""
+    axes = zip(end.shape, end.strides, strict=True)
+    return dataclasses.replace(end, shape=tuple(n if stride else 1 for n, stride in axes))
+
+
+def _library_of(end: End) -> str | None:
+    """The library that can rearrange the end where it lies."""
+    if is_tensor(end.array):
+        return "torch"
+    if isinstance(end.array, loaded_class("cupy", "ndarray")):
+        return "cupy" if end.array.dtype.kind in "biufc" else None
+    return "numpy" if end.is_on_host and "numpy" in sys.modules else None
+
+
+def can_stand_in(end: End) -> bool:
+    return _library_of(end) is not None
+
+
 def _laid_out(like: End, memory: End, order: AxisOrder) -> End:
     """Dense memory, as an array of the shape and type of `like`."""
     strides, step, offset = [0] * len(like.shape), like.item_size, 0
@@ -66,58 +96,95 @@ def _laid_out(like: End, memory: End, order: AxisOrder) -> End:
     return End(None, memory.storage, place, like.shape, strides, like.item_size, like.dtype)
 
 
-def on_host(like: End, order: AxisOrder) -> End | None:
-    """New host memory for the end's elements, unless NumPy is missing."""
-    if (numpy := sys.modules.get("numpy")) is None:
-        return None
-    return _laid_out(like, describe(numpy.empty(like.nbytes, "u1")), order)
+def on_host(like: End, order: AxisOrder) -> End:
+    """New host memory for the end's elements."""
+    return _laid_out(like, describe(recycled_bytes(like.nbytes)), order)
 
 
-def assign(src: End, dst: End) -> None:
-    """Copies between two ends on the host, on this thread. It leaves other fields of `dst` alone."""
+class StandIn:
+    """Dense memory beside an end that `can_stand_in`. It may lack the axes along which `like` repeats."""
+
+    def __init__(self, own: End, order: AxisOrder, like: End | None = None) -> None:
+        like = own if like is None else like
+        self.own, self._library = own, _library_of(own)
+        self._backwards = tuple(axis for axis, is_reversed in order if is_reversed)
+        axes = [axis for axis, n in enumerate(like.shape) if n == 1] + [axis for axis, _ in order]
+        shape, inverse = (
+            [like.shape[a] for a in axes],
+            sorted(range(len(axes)), key=axes.__getitem__),
+        )
+        if self._library == "numpy":
+            self.end = on_host(like, order)
+            return
+        if self._library == "torch":
+            dense = _bits(own.storage).new_empty(shape)
+            self._dense, memory = dense.permute(inverse), describe(dense)
+        else:
+            with own.array.device:
+                dense = sys.modules["cupy"].empty(shape, own.array.dtype)
+                memory = describe(dense)
+            self._dense = sys.modules["cupy"].flip(dense.transpose(inverse), self._backwards)
+        self.end = _laid_out(like, memory, order)
+
+    def fill(self) -> None:
+        """Copies the end's elements here. On a GPU that is a kernel in the current stream."""
+        if self._library == "numpy":
+            _assign_on_host(self.own, self.end)
+        elif self._library == "torch":
+            if not self.own.is_on_host:
+                refuse_capture()
+            with sys.modules["torch"].inference_mode():
+                self._dense.copy_(self._flipped(_bits(self.own.storage)))
+        else:
+            with self.own.array.device:
+                self._dense[...] = self.own.array
+
+    def assign(self) -> None:
+        """Copies the elements to the end, whose earlier work has ended. Any thread may call it."""
+        self.own.check_memory()
+        if self._library == "numpy":
+            # An axis of one element has no stride, so it repeats.
+            _assign_on_host(dataclasses.replace(self.end, shape=self.own.shape), self.own)
+        elif self._library == "torch":
+            torch, tensor = sys.modules["torch"], self.own.storage
+            with torch.inference_mode(), _own_torch_stream(tensor):
+                # `data` has a version of its own, and autograd has heard of the write at its start.
+                _bits(tensor.data).copy_(self._flipped(self._dense))
+        else:
+            cupy = sys.modules["cupy"]
+            with self.own.array.device, cuda_driver.ignoring_captures():
+                with cupy.cuda.Stream(non_blocking=True) as stream:
+                    self.own.array[...] = self._dense
+                stream.synchronize()
+
+    def _flipped(self, tensor: Any) -> Any:
+        """PyTorch has no negative strides."""
+        return tensor.flip(self._backwards) if self._backwards else tensor
+
+
+def _bits(tensor: Any) -> Any:
+    """PyTorch lacks some kernels for its rarer types, and a copy needs only their size."""
+    torch = sys.modules["torch"]
+    integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    return tensor.view(integers.get(tensor.itemsize, tensor.dtype))
+
+
+@contextlib.contextmanager
+def _own_torch_stream(tensor: Any) -> Iterator[None]:
+    """A kernel in the current stream would wait for the work that has come since the transfer began."""
+    if not tensor.is_cuda:
+        yield
+        return
+    cuda = sys.modules["torch"].cuda
+    stream = cuda.Stream(tensor.device, priority=-1)
+    with cuda_driver.ignoring_captures(), cuda.stream(stream):
+        yield
+        stream.synchronize()
+
+
+def _assign_on_host(src: End, dst: End) -> None:
+    """It leaves other fields of `dst` alone."""
     for field in [range(dst.item_size)] if dst.fields is None else dst.fields:
         # NumPy moves integers sooner than raw bytes.
         dtype = f"u{len(field)}" if len(field) in (1, 2, 4, 8) else f"V{len(field)}"
         numpy_view(dst, dtype, field.start)[...] = numpy_view(src, dtype, field.start)
-
-
-def can_rearrange(src: End) -> bool:
-    if is_tensor(src.array) or isinstance(src.array, loaded_class("cupy", "ndarray")):
-        return src.item_size in (1, 2, 4, 8, 16) and src.fields is None
-    return src.is_on_host and "numpy" in sys.modules
-
-
-def rearranged(src: End, order: AxisOrder) -> End:
-    """A dense copy of a source that `can_rearrange`. On a GPU, it is made in the source's stream."""
-    backwards = [axis for axis, is_reversed in order if is_reversed]
-    axes = [axis for axis, count in enumerate(src.shape) if count == 1] + [a for a, _ in order]
-    if is_tensor(src.array):
-        torch, tensor = sys.modules["torch"], src.storage
-        # Some types have too few kernels.
-        tensor = tensor.view(torch.uint8) if src.item_size == 1 else tensor
-        tensor = tensor.flip(backwards) if backwards else tensor
-        dense = tensor.permute(axes).clone(memory_format=torch.contiguous_format)
-    elif not src.is_on_host:
-        with src.array.device:
-            dense = sys.modules["cupy"].flip(src.array, tuple(backwards)).transpose(axes).copy("C")
-    else:
-        stand_in = on_host(src, order)
-        assert stand_in is not None
-        assign(src, stand_in)
-        return stand_in
-    return _laid_out(src, describe(dense), order)
-
-
-def is_dense_in(end: End, order: AxisOrder) -> bool:
-    return axis_order(end) == order and end.span == end.nbytes and end.has_nested_axes()
-
-
-def without_repeats(end: End) -> End:
-    """The end with only the first element along each axis that repeats it."""
-    axes = zip(end.shape, end.strides, strict=True)
-    return dataclasses.replace(end, shape=tuple(n if stride else 1 for n, stride in axes))
-
-
-def repeated(end: End, shape: tuple[int, ...]) -> End:
-    """Undoes `without_repeats`, for a stand-in, whose axes of one element have no stride."""
-    return dataclasses.replace(end, shape=shape)

@@ -1,5 +1,6 @@
 """Single copies, blocking or not."""
 
+import sys
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,86 +11,94 @@ from ._arrays.end import End
 from ._running import (
     Report,
     Running,
-    finish_earlier_work,
-    outside_uses,
     runs_outside_on,
     wait_in_order,
     watch,
 )
-
-# From this many moves between two devices on, a detour through the host is quicker.
-_MOVES_FOR_A_DETOUR = 64
+from ._stand_ins import MANY_MOVES, StandIn
 
 
 class _Assignment:
     """Assigns a stand-in to the destination, once, on whichever thread sees the copy end first."""
 
-    def __init__(self, received: End, dst: End) -> None:
-        self._received: End | None = received
-        self._dst, self._lock = dst, threading.RLock()
+    def __init__(self, stand_in: StandIn) -> None:
+        self._stand_in: StandIn | None = stand_in
+        self._lock = threading.RLock()
 
     def __call__(self) -> None:
         with self._lock:
-            if self._received is not None:
-                self._dst.check_memory()
-                _stand_ins.assign(self._received, self._dst)
-                self._received = None
+            if self._stand_in is not None:
+                self._stand_in.assign()
+                self._stand_in = None
 
 
-def _prepare(src: End, dst: End) -> tuple[Running, End | None]:
-    """The run for two ends from `fit`, and the end that a library uses outside the order, if any."""
-    running, outside = Running(), None
-    if _stand_ins.is_awkward(src, dst) and _is_worth_a_stand_in(src, dst):
+def _prepare(src: End, dst: End, is_awkward: bool) -> Running:
+    """The run for two ends from `fit`."""
+    running = Running()
+    if is_awkward and _is_worth_a_stand_in(src, dst):
         order = _stand_ins.order_for(src, dst)
-        if _stand_ins.can_rearrange(src) and not _stand_ins.is_dense_in(src, order):
-            finish_earlier_work(src)
-            src.announce()
-            outside = None if src.is_on_host else src
-            src = _stand_ins.rearranged(src, order)
-        elif dst.is_on_host and dst.has_nested_axes() and _stand_ins.has_many_moves(src, dst):
-            sent = _stand_ins.without_repeats(src)
-            like = sent if src.image is None else dst
-            if (received := _stand_ins.on_host(like, _stand_ins.order_for(like, sent))) is not None:
-                wait_in_order(dst)
-                dst.announce()
-                running.follows = runs_outside_on(dst)
-                running.afterwards = _Assignment(_stand_ins.repeated(received, dst.shape), dst)
-                src, dst, outside = sent, received, dst
+        if src.is_on_host and not dst.is_on_host and _stand_ins.can_stand_in(dst):
+            # A GPU transposes far sooner than the host does.
+            order = [(axis, False) for axis, _ in _stand_ins.axis_order(src)]
+        if _stand_ins.can_stand_in(src) and not _stand_ins.is_dense_in(src, order):
+            src = running.stand_in_for(src, order)
+        can_receive = _stand_ins.can_stand_in(dst) and dst.has_nested_axes()
+        if can_receive and _stand_ins.has_many_moves(src, dst):
+            src, dst = _receive_aside(running, src, dst)
     running.hold(src, dst)
     _moves.add(running.native, src, dst)
-    return running, outside
+    return running
 
 
 def _is_worth_a_stand_in(src: End, dst: End) -> bool:
-    """A stand-in makes even `copy_async` wait for earlier transfers. Mere gaps are not worth that."""
+    """A stand-in makes even `copy_async` wait for earlier transfers. A few moves are not worth that."""
+    if not _stand_ins.has_many_moves(src, dst):
+        return False
     if _own_copies.are_allowed() or src.image is not None or dst.image is not None:
         return True
+    if _stand_ins.has_many_moves(src, dst, MANY_MOVES):
+        return True
     return _stand_ins.axis_order(src) != _stand_ins.axis_order(dst) or 0 in src.strides
+
+
+def _receive_aside(running: Running, src: End, dst: End) -> tuple[End, End]:
+    """The ends of a transfer into a stand-in, which is assigned to `dst` afterwards."""
+    sent = _stand_ins.without_repeats(src)
+    like = sent if src.image is None else dst
+    stand_in = StandIn(dst, _stand_ins.order_for(like, sent), like)
+    wait_in_order(dst)
+    dst.announce()
+    running.follows = runs_outside_on(dst)
+    running.afterwards = _Assignment(stand_in)
+    running.outside.append(dst)
+    return sent, stand_in.end
 
 
 def copy_ends(src: End, dst: End) -> Report:
     """A blocking copy."""
     src, dst = _moves.fit(src, dst)
-    return _copy_awkward(src, dst) if _stand_ins.is_awkward(src, dst) else _run(src, dst)
-
-
-def _run(src: End, dst: End) -> Report:
-    return _prepare(src, dst)[0].run()
+    if _stand_ins.is_awkward(src, dst):
+        return _copy_awkward(src, dst)
+    return _prepare(src, dst, is_awkward=False).run()
 
 
 def _copy_awkward(src: End, dst: End) -> Report:
     if (report := _own_copies.copy(src.array, dst.array, is_awkward=True)) is not None:
         return report
     needs_detour = (
-        not (src.is_on_host or dst.is_on_host or _stand_ins.can_rearrange(src))
+        "numpy" in sys.modules
+        and not any(end.is_on_host or _stand_ins.can_stand_in(end) for end in (src, dst))
         and dst.has_nested_axes()
         and _stand_ins.axis_order(src) != _stand_ins.axis_order(dst)
-        and _stand_ins.has_many_moves(src, dst, _MOVES_FOR_A_DETOUR)
+        and _stand_ins.has_many_moves(src, dst, MANY_MOVES)
     )
-    between = _stand_ins.on_host(src, _stand_ins.axis_order(dst)) if needs_detour else None
-    if between is None:
-        return _run(src, dst)
-    first, second = _run(src, between), _run(between, dst)
+    if not needs_detour:
+        return _prepare(src, dst, is_awkward=True).run()
+    between = _stand_ins.on_host(src, _stand_ins.axis_order(dst))
+    first, second = (
+        copy_ends(src, between),
+        copy_ends(between, dst),
+    )
     return second._replace(route="staged", seconds=first.seconds + second.seconds)
 
 
@@ -160,12 +169,10 @@ def copy_async(src: Any, dst: Any, *, src_queue: Any = None, dst_queue: Any = No
     in any queue or stream.
     """
     source, destination = _moves.fit(describe(src, src_queue), describe(dst, dst_queue))
-    running, outside = _prepare(source, destination)
+    running = _prepare(source, destination, _stand_ins.is_awkward(source, destination))
     running.start()
-    if outside is not None:
-        outside_uses[running] = outside
     # An assignment must not depend on a wait, since the transfer may be dropped.
-    if outside is not None and _allows_threads(source) and _allows_threads(destination):
+    if running.outside and _allows_threads(source) and _allows_threads(destination):
         watch(running)
     return Transfer(running)
 

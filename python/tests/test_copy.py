@@ -88,6 +88,17 @@ def test_long_awkward_layouts_between_devices_take_few_moves(queues):
     assert (found == data[: 5 << 10, None]).all()
 
 
+def test_an_exchange_rearranges_its_source_anew_at_each_run(queues):
+    data, exchange = np.arange(300 * 200).reshape(300, 200), clferry.Exchange()
+    there, expected = cla.zeros(queues[0], (200, 300), data.dtype), data.T.copy()
+    exchange.add(data.T, there)
+    exchange.add(there.reshape(300, 200), data)
+    exchange.run()
+    assert (there.get() == expected).all() and not data.any()
+    exchange.run()
+    assert not there.get().any() and (data.flat == expected.flat).all()
+
+
 def test_a_numpy_scalar_is_a_source(queues):
     for scalar in np.float32(3.5), np.arange(4).mean(), np.True_, np.complex64(1j):
         found = np.zeros((), scalar.dtype)

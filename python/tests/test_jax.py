@@ -56,6 +56,7 @@ def test_a_transfer_keeps_the_memory_of_a_deleted_array(queues):
 def device(request, each_way, monkeypatch):
     if each_way == "engine":
         monkeypatch.setattr("clferry._targets.jax._WORTH_COMPILING", 0)
+        monkeypatch.setattr("clferry._targets.jax._SHORT", -1)
     return jax.devices(request.param)[0]
 
 

@@ -1,6 +1,7 @@
 """PyTorch's tensors, on the CPU and on a GPU if there is one."""
 
 import random
+import time
 
 import clferry
 import numpy as np
@@ -233,6 +234,38 @@ def test_a_later_transfer_in_another_stream_waits_for_a_rearranged_source():
         clferry.copy(torch.zeros(512, 512), x)
     transfer.wait()
     assert (found == 1).all() and not x.any()
+
+
+@needs_gpu
+def test_an_exchange_rearranges_its_source_in_the_stream_that_is_current():
+    x, found = torch.zeros(512, 512, device="cuda"), torch.zeros(512, 512)
+    exchange = clferry.Exchange()
+    exchange.add(x.T, found)
+    exchange.run()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        x[1] = 7
+        exchange.run()
+    assert torch.equal(found, x.T.cpu()) and found.sum() == 7 * 512
+
+
+@needs_gpu
+def test_a_graph_is_captured_while_a_loader_and_a_transposing_copy_go_on():
+    x, graph = torch.zeros(8, device="cuda") + 0, torch.cuda.CUDAGraph()
+    src, dst = torch.rand(2048, 2048), torch.zeros(2048, 2048, device="cuda")
+    slow = (time.sleep(0.02) or torch.full((9,), n) for n in range(9))
+    batches = clferry.prefetch(slow, "cuda", ahead=9)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        found, transfer = [next(batches)], clferry.copy_async(src, dst.T)
+        graph.capture_begin()
+        x += 1
+        time.sleep(0.3)
+        graph.capture_end()
+    graph.replay()
+    transfer.wait()
+    assert (x == 1).all() and torch.equal(dst.T.cpu(), src)
+    assert [int(batch[0]) for batch in [*found, *batches]] == list(range(9))
 
 
 @needs_gpu

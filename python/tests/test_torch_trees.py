@@ -159,6 +159,18 @@ def test_each_tensor_of_a_tree_has_its_own_gradient(device):
     assert y.grad.tolist() == [6] * 3
 
 
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_loaders_workers_feed_prefetch_until_it_is_dropped(device):
+    data, before = torch.arange(40.0).view(20, 2), set(threading.enumerate())
+    loader = torch.utils.data.DataLoader(data, batch_size=3, num_workers=1)
+    batches = clferry.prefetch(loader, device)
+    assert len(batches) == 7 and torch.equal(torch.cat(list(batches)).cpu(), data)
+    next(clferry.prefetch(loader, device))
+    for thread in set(threading.enumerate()) - before:
+        thread.name == "clferry-prefetch" and thread.join(60)
+        assert thread.name != "clferry-prefetch" or not thread.is_alive()
+
+
 def test_a_downloaded_model_can_be_saved(device, tmp_path):
     safetensors = pytest.importorskip("safetensors.torch")
     state = {str(n): torch.full((1 << 19,), n, device=device) for n in range(3)}

@@ -45,7 +45,7 @@ fn try_lock(storage: &Storage) -> Option<BufferLock<'_>> {
 impl Core {
     /// Reads the region into `host` or writes it from there. `ordered` has the addresses of `host` if other
     /// work may be using them. `None` means that the copy needs a job after all.
-    pub(super) fn copy_host_inline(
+    pub fn copy_host_inline(
         &self,
         operation: &'static str,
         region: &Region,

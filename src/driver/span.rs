@@ -50,6 +50,34 @@ impl Span<'_> {
         unsafe { std::ptr::copy(source.start, self.start, self.len) };
     }
 
+    /// Copies `count` rows of `width` bytes, which start `pitch` apart here, and the source's pitch apart there.
+    pub fn copy_rows_from(
+        self,
+        pitch: usize,
+        source: (Span<'_>, usize),
+        width: usize,
+        count: usize,
+    ) {
+        let (source, source_pitch) = source;
+        macro_rules! copy {
+            ($width:expr) => {
+                for row in 0..count {
+                    self.part(row * pitch, $width)
+                        .copy_from(source.part(row * source_pitch, $width));
+                }
+            };
+        }
+        // A constant width turns each row's call into a single load and store.
+        match width {
+            1 => copy!(1),
+            2 => copy!(2),
+            4 => copy!(4),
+            8 => copy!(8),
+            16 => copy!(16),
+            _ => copy!(width),
+        }
+    }
+
     /// Copies without drawing the destination into the cache, which saves reading it first.
     #[cfg(target_arch = "x86_64")]
     pub fn stream_from(self, source: Span<'_>) {

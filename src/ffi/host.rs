@@ -8,6 +8,8 @@ use super::engine::clferry_engine;
 use super::{boundary, cl_command_queue, cl_int, cl_mem};
 use crate::base::direction::Direction;
 use crate::base::error::{About, ENDS, Result};
+use crate::core::host::Named;
+use crate::driver::span::Span;
 use crate::interop::RawEnd;
 
 /// Reads `size` bytes of the buffer into `host`, or writes them from there.
@@ -28,7 +30,16 @@ unsafe fn copy_host(
     };
     let found = host.and_then(|host| Ok((host, ferry.untyped.pinned.find(host.addr(), size)?)));
     let (host, pinned) = found.about(ENDS[direction.opposite().index()])?;
-    ferry.after(&[queue], || unsafe { ferry.untyped.copy_host(&region, host, pinned, direction) })
+    let (core, region) = (&ferry.untyped.typed.0, &region);
+    ferry.after(&[queue], || match pinned {
+        Some(pinned) => core.copy_pinned(region, &pinned.region, direction),
+        None => core.copy_host(
+            region,
+            unsafe { Span::new(host.cast(), size) },
+            Named::ByPointer,
+            direction,
+        ),
+    })
 }
 
 #[unsafe(no_mangle)]

@@ -7,16 +7,13 @@ use std::time::Duration;
 use super::header::clferry_place;
 use super::places::{PinnedMemory, Places};
 use crate::api::buffer::HostBuffer;
-use crate::api::buffer::extent::Extent;
 use crate::base::direction::Direction;
 use crate::base::error::{Error, Result};
 use crate::base::process;
 use crate::base::sync::lock;
-use crate::core::host::Named;
 use crate::core::plan::Plan;
 use crate::driver::span::Span;
 use crate::interop::Queue;
-use crate::memory::region::Region;
 use crate::schedule::Report;
 
 /// A marker in a queue that has no work ends within this time.
@@ -76,29 +73,12 @@ impl Engine {
         self.typed.0.scheduler.hold(region.access(direction), || ())
     }
 
-    /// Reads the region into the app's host memory, or writes it from there. `pinned` is that memory, if it
-    /// is from `alloc_host`.
-    pub(crate) unsafe fn copy_host(
+    /// Reads `len` bytes of an OpenCL place into `host`, or writes them from there, by one blocking command.
+    /// It is `None` if that needs a job, as waiting interruptibly for the earlier work in the place's queue
+    /// does. A buffer that `is_new` has no such work.
+    pub unsafe fn copy_host_inline(
         &self,
-        region: &Region,
-        host: *mut c_void,
-        pinned: Option<Extent>,
-        direction: Direction,
-    ) -> Result<Report> {
-        match pinned {
-            Some(pinned) => self.typed.0.copy_pinned(region, &pinned.region, direction),
-            None => {
-                let host = unsafe { Span::new(host.cast(), region.len) };
-                self.typed.0.copy_host(region, host, Named::ByPointer, direction)
-            }
-        }
-    }
-
-    /// As `copy_host`, for a place in an OpenCL queue. It is `None` if that queue has work to do, or if its
-    /// driver may hang when it is asked.
-    pub unsafe fn copy_host_if_idle(
-        &self,
-        place: &clferry_place,
+        (place, is_new): (&clferry_place, bool),
         host: *mut c_void,
         len: usize,
         direction: Direction,
@@ -106,11 +86,15 @@ impl Engine {
         let mut places = self.places();
         let region = unsafe { places.extent(place, len) }?.region;
         let queue = &unsafe { places.queue(place.queue) }?.queue;
-        if queue.info().quirks.single_threaded || !queue.drains_within(IDLE_QUEUE_ANSWERS)? {
+        // Such a driver's flush may never return.
+        if queue.info().quirks.single_threaded
+            || !is_new && !queue.drains_within(IDLE_QUEUE_ANSWERS)?
+        {
             return Ok(None);
         }
-        let pinned = self.pinned.find(host.addr(), len)?;
-        unsafe { self.copy_host(&region, host, pinned, direction) }.map(Some)
+        let (span, addresses) =
+            (unsafe { Span::new(host.cast(), len) }, host.addr()..host.addr() + len);
+        self.typed.0.copy_host_inline("copy", &region, span, Some(addresses), direction).transpose()
     }
 
     /// For the places of one blocking call.

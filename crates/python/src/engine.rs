@@ -85,12 +85,13 @@ impl Engine {
         place: Place,
         host: &Bound<'_, PyAny>,
         is_written: bool,
+        is_new: bool,
     ) -> PyResult<Option<&'static str>> {
         let buffer = PyUntypedBuffer::get(host)?;
         let (address, len) = (buffer.buf_ptr().expose_provenance(), buffer.len_bytes());
         let report = call(py, || unsafe {
             let host = with_exposed_provenance_mut(address);
-            self.0.copy_host_if_idle(&place.raw(), host, len, direction(is_written))
+            self.0.copy_host_inline((&place.raw(), is_new), host, len, direction(is_written))
         })?;
         Ok(report.map(|report| report.route.name()))
     }

@@ -57,6 +57,8 @@ def _by_protocol(array: Any) -> End:
 def holds_numbers(leaf: Any) -> bool:
     """Whether a leaf of a tree is an array of numbers or records. A scalar and `bytes` are not."""
     kind: Any = type(leaf)
+    if _reader_of(kind) is torch.describe:
+        return True
     if not _is_array_class(kind) and not hasattr(leaf, "__cuda_array_interface__"):
         return False
     dtype = getattr(leaf, "dtype", None)

@@ -15,6 +15,7 @@ _CONTEXT, _MEMORY_TYPE, _ORDINAL = 1, 2, 9
 # The memory is pinned for every context.
 _PORTABLE = 1
 _OUT_OF_MEMORY = 2
+_RELAXED_CAPTURE = 2
 
 
 @functools.cache
@@ -74,6 +75,17 @@ def wait_for_context(address: int) -> None:
     else:  # Memory from a pool has no context.
         with _primary_context(_attribute(address, _ORDINAL)) as context:
             _call_in(context, "cuCtxSynchronize")
+
+
+@contextlib.contextmanager
+def ignoring_captures() -> Iterator[None]:
+    """Lets this thread wait for a stream while a graph is being captured in another."""
+    mode = ctypes.c_int(_RELAXED_CAPTURE)
+    _call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
+    try:
+        yield
+    finally:
+        _call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
 
 
 def alloc_pinned(gpu: int, size: int) -> tuple[int, Callable[[], None]]:

@@ -43,19 +43,33 @@ def _holds_plain_values(tensor: Any) -> bool:
     )
 
 
-def is_plain(tensor: Any) -> bool:
-    """Whether it is a tensor whose memory the engine can reach, and which is no more than that memory."""
+def plain_span(tensor: Any) -> int | None:
+    """As `span_in_storage`, or None for a tensor that is more than memory which the engine can reach.
+
+    Each short copy pays for this, so it asks PyTorch as little as it can.
+    """
     torch, kind = sys.modules["torch"], type(tensor)
     if kind is not torch.Tensor and kind is not torch.nn.Parameter:
-        return False
+        return None
     if not (tensor.is_cpu or tensor.is_cuda and not torch.version.hip):
-        return False
+        return None
+    if tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg():
+        return None
     try:
-        return _holds_plain_values(tensor) and (
-            tensor.data_ptr() != 0 or not tensor._is_zerotensor()
-        )
-    except RuntimeError:  # The transforms of `torch.func` make tensors that have no memory.
-        return False
+        # Autograd's zeros have no memory. Sparse tensors and those of `torch.func` raise.
+        if not tensor.data_ptr() and tensor._is_zerotensor():
+            return None
+        return span_in_storage(tensor)
+    except RuntimeError:
+        return None
+
+
+def is_plain(tensor: Any) -> bool:
+    return plain_span(tensor) is not None
+
+
+def has_separate_elements(tensor: Any) -> bool:
+    return tensor.is_contiguous() or span_and_nesting(tensor.shape, tensor.stride(), 1)[1]
 
 
 def is_dense(tensor: Any) -> bool:
@@ -77,17 +91,26 @@ def can_wrap(array: Any) -> bool:
     )
 
 
-def span_in_storage(tensor: Any) -> tuple[int, bool]:
-    """As `span_and_nesting`, in bytes. It raises if the storage has become too short for the tensor."""
-    span, is_nested = span_and_nesting(tensor.shape, tensor.stride(), 1)
+def span_in_storage(tensor: Any) -> int:
+    """`End.span`. It raises if the storage has become too short for the tensor."""
     size = tensor.itemsize
-    if span and (tensor.storage_offset() + span) * size > tensor.untyped_storage().nbytes():
+    if tensor.is_contiguous():
+        span = tensor.nbytes
+    else:
+        span = size * span_and_nesting(tensor.shape, tensor.stride(), 1)[0]
+    if span and tensor.storage_offset() * size + span > tensor.untyped_storage().nbytes():
         raise ValueError(_MOVED)
-    return span * size, is_nested
+    return int(span)
+
+
+def may_have_tangents() -> bool:
+    """Whether autograd's forward mode is on. This is far quicker than asking a tensor."""
+    return getattr(sys.modules["torch.autograd.forward_ad"], "_current_level", 0) >= 0
 
 
 def _has_tangent(tensor: Any) -> bool:
-    return sys.modules["torch"].autograd.forward_ad.unpack_dual(tensor).tangent is not None
+    forward_ad = sys.modules["torch.autograd.forward_ad"]
+    return may_have_tangents() and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def is_followed(tensor: Any) -> bool:
@@ -105,8 +128,7 @@ def check_writable(tensor: Any) -> None:
 
 
 def refuse_capture() -> None:
-    cuda = sys.modules["torch"].cuda
-    if cuda.is_initialized() and cuda.is_current_stream_capturing():
+    if sys.modules["torch"].cuda.is_current_stream_capturing():
         raise ValueError("the stream is being captured, and a graph cannot hold a transfer")
 
 

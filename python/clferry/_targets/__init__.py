@@ -16,7 +16,7 @@ _KINDS = [
     ("torch", "device", torch_target),
     ("cupy.cuda", "Device", CupyTarget),
     ("pyopencl", "CommandQueue", OpenClTarget),
-    ("jax", "Device", JaxTarget),
+    ("jax", "Device", functools.cache(JaxTarget)),
     ("jax.sharding", "Sharding", JaxTarget),
 ]
 

@@ -1,6 +1,7 @@
 """What the calls that make new arrays ask of a library."""
 
 import contextlib
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -8,8 +9,8 @@ from .._arrays import describe
 from .._arrays.end import End, Order, loaded_class
 from .._trees import Branch
 
-# Copies arrays to a target, and gives the copies.
-CopyAll = Callable[[Sequence[Any], "Target"], list[Any]]
+# The weights of arrays that only their library can copy, and that only the engine can.
+ONLY_BY_LIBRARY, ONLY_BY_ENGINE = -math.inf, math.inf
 
 
 class Target:
@@ -25,20 +26,13 @@ class Target:
         end.is_read_only, end.fields = False, None
         return end
 
-    def needs_own_copy(self, array: Any) -> bool:
-        """Whether only the library can make this copy."""
-        return False
+    def weigh(self, array: Any) -> float:
+        """The bytes on which the engine would gain over `own_copies`, or one of the two constants."""
+        return ONLY_BY_ENGINE
 
-    def weigh(self, array: Any) -> int | None:
-        """The bytes on which the engine would gain over `own_copy`, or None if that cannot copy it."""
-        return None
-
-    def own_copy(self, array: Any) -> Any:
-        """A copy by the library's own call, which may go on until `finish`."""
+    def own_copies(self, arrays: Sequence[Any]) -> list[Any]:
+        """Copies by the library's own calls, which have ended when this returns."""
         raise NotImplementedError
-
-    def finish(self, copies: Sequence[Any]) -> None:
-        """Waits for these results of `own_copy`."""
 
     def attach(self, array: Any, copy: Any, move: Callable[[Any, Any], Any]) -> Any:
         """The engine's copy of the array, with what else the library's own would have carried over."""
@@ -72,7 +66,7 @@ class Target:
 
 
 class UploadStream:
-    """Where `prefetch` uploads, so that it does not wait for the consumer's kernels."""
+    """Where copies are made. This is the caller's stream, and `prefetch` gets a subclass's own."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -81,8 +75,9 @@ class UploadStream:
         """Gives the loader's thread the consumer's stream, for the loader's own kernels."""
         return contextlib.nullcontext()
 
-    def upload(self, arrays: Sequence[Any], copy_all: CopyAll) -> list[Any]:
-        return copy_all(arrays, self.target)
+    def upload(self, arrays: Sequence[Any], copy_all: Callable[[], list[Any]]) -> list[Any]:
+        """Calls `copy_all` in the stream, and gives the copies of `arrays` as the consumer gets them."""
+        return copy_all()
 
     def hand_over(self, copies: Sequence[Any]) -> None:
         """Comes on the consumer's thread, before that uses the results of `upload`."""

@@ -14,7 +14,7 @@ from .._arrays import cuda_driver, describe
 from .._arrays.end import End, Order, type_refusal
 from .._memory import order_of, shape_and_dtype
 from .._transfer import copy
-from .base import CopyAll, Target, UploadStream
+from .base import ONLY_BY_ENGINE, Target, UploadStream
 from .lead import Lead
 
 
@@ -22,15 +22,12 @@ class CupyTarget(Target):
     def __init__(self, device: Any) -> None:
         self.device, self._cupy = device, sys.modules["cupy"]
 
-    def _empty(self, shape: Sequence[int], dtype: Any, order: Order) -> Any:
-        with self.device:
-            return self._cupy.ndarray(shape, dtype, order=order)
-
     def empty_like(self, end: End, order: Order | None = None) -> Any:
         shape, dtype = shape_and_dtype(end)
         if not dtype.isnative:
             raise type_refusal("CuPy", end)
-        return self._empty(shape, dtype, order or order_of(end))
+        with self.device:
+            return self._cupy.ndarray(shape, dtype, order=order or order_of(end))
 
     def describe_new(self, array: Any) -> End:
         # CuPy names the current device's stream.
@@ -39,13 +36,17 @@ class CupyTarget(Target):
         end.fields = None
         return end
 
-    def weigh(self, array: Any) -> int | None:
-        return int(array.nbytes) if _own_copies.is_simple_numpy(array) else None
+    def weigh(self, array: Any) -> float:
+        return array.nbytes if _own_copies.is_simple_numpy(array) else ONLY_BY_ENGINE
 
-    def own_copy(self, array: Any) -> Any:
-        made = self._empty(array.shape, array.dtype, "C" if array.flags.c_contiguous else "F")
+    def own_copies(self, arrays: Sequence[Any]) -> list[Any]:
         with self.device:
-            copy(array, made)
+            return [self._own_copy(array) for array in arrays]
+
+    def _own_copy(self, array: Any) -> Any:
+        order = "C" if array.flags.c_contiguous else "F"
+        made = self._cupy.ndarray(array.shape, array.dtype, order=order)
+        copy(array, made)
         return made
 
     def alloc_pinned(self, size: int) -> tuple[int, Callable[[], None]]:
@@ -74,8 +75,9 @@ def _returns() -> queue.SimpleQueue[tuple[Any, list[Any]]]:
             event.synchronize()
 
     def drop_all() -> None:
-        while True:
-            drop_next()
+        with cuda_driver.ignoring_captures():
+            while True:
+                drop_next()
 
     threading.Thread(target=drop_all, name="clferry-returns", daemon=True).start()
     return returned
@@ -117,15 +119,15 @@ class _CupyUploads(UploadStream):
 
     @contextlib.contextmanager
     def as_consumer(self) -> Iterator[None]:
-        with self._cupy.cuda.Device(self._gpu), self._first:
+        with self._cupy.cuda.Device(self._gpu), self._first, cuda_driver.ignoring_captures():
             yield
 
-    def upload(self, arrays: Sequence[Any], copy_all: CopyAll) -> list[Any]:
+    def upload(self, arrays: Sequence[Any], copy_all: Callable[[], list[Any]]) -> list[Any]:
         self._lead.limit()
         if any(isinstance(array, self._cupy.ndarray) for array in arrays):
             self._side.wait_event(_record(self._gpu, self._current()))
         with self._side:
-            return [self._lend(array) for array in copy_all(arrays, self.target)]
+            return [self._lend(array) for array in copy_all()]
 
     def _lend(self, array: Any) -> Any:
         if array.size == 0:

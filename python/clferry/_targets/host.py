@@ -6,8 +6,9 @@ from typing import Any
 from .. import _own_copies
 from .._arrays.end import End, Order, loaded_class
 from .._arrays.torch import is_tensor
-from .._memory import array_over, order_of, recycled_bytes, shape_and_dtype
+from .._memory import empty_array, order_of, recycled_bytes, shape_and_dtype
 from .._transfer import copy
+from .base import ONLY_BY_ENGINE, ONLY_BY_LIBRARY
 from .torch import TorchTarget
 
 
@@ -24,21 +25,19 @@ class HostTarget(TorchTarget):
         flat = torch.from_numpy(recycled_bytes(end.nbytes)).view(tensor.dtype)
         return flat.as_strided(end.shape, torch.empty_like(tensor, device="meta").stride()).detach()
 
-    def needs_own_copy(self, array: Any) -> bool:
-        return super().needs_own_copy(array) or _has_no_numpy_type(array)
-
-    def weigh(self, array: Any) -> int | None:
+    def weigh(self, array: Any) -> float:
+        if _own_copies.is_simple(array):
+            return int(array.nbytes)
         if is_tensor(array):
             return super().weigh(array)
-        return int(array.nbytes) if _own_copies.is_simple(array) else None
+        return ONLY_BY_LIBRARY if _has_no_numpy_type(array) else ONLY_BY_ENGINE
 
-    def own_copy(self, array: Any) -> Any:
+    def _own_copy(self, array: Any, waits_later: bool) -> Any:
         if is_tensor(array):
-            return super().own_copy(array)
+            return super()._own_copy(array, waits_later)
         if _has_no_numpy_type(array):
             return sys.modules["jax"].device_get(array)
-        order: Order = "C" if array.flags.c_contiguous else "F"
-        made = array_over(recycled_bytes(array.nbytes), array.shape, array.dtype, order)
+        made = empty_array(array.shape, array.dtype, "C" if array.flags.c_contiguous else "F")
         copy(array, made)
         return made
 
@@ -51,7 +50,7 @@ def _has_no_numpy_type(array: Any) -> bool:
 
 
 def empty_numpy(end: End, order: Order | None = None) -> Any:
-    return array_over(recycled_bytes(end.nbytes), *shape_and_dtype(end), order or order_of(end))
+    return empty_array(*shape_and_dtype(end), order or order_of(end))
 
 
 HOST = HostTarget()

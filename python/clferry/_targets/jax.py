@@ -9,18 +9,21 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from .. import _own_copies
 from .._arrays import cuda_driver, describe
 from .._arrays.end import End, Order, type_refusal
 from .._arrays.host import numpy_view
 from .._memory import shape_and_dtype
 from .._running import finish_earlier_work
 from .._transfer import copy_ends
-from .base import Target
+from .base import ONLY_BY_ENGINE, ONLY_BY_LIBRARY, Target
 from .host import HOST, empty_numpy
 
 # Compiling takes about as long as the engine saves on this many bytes. Arrays of one shape go by
 # `device_put` until they add up to that, so that shapes which never recur cost nothing.
 _WORTH_COMPILING = 128 << 20
+# The engine cannot make up for the call of that function on a shorter array.
+_SHORT = 1 << 20
 
 
 class _Allocator:
@@ -51,25 +54,36 @@ class JaxTarget(Target):
         with self._jax.ensure_compile_time_eval():
             return _allocator(self.device, *self._shape_and_dtype(end)).allocate()
 
-    def needs_own_copy(self, array: Any) -> bool:
+    def weigh(self, array: Any) -> float:
+        if _own_copies.is_simple_numpy(array) and array.nbytes <= _SHORT:
+            return ONLY_BY_LIBRARY
         if isinstance(array, self._jax.Array) or not (self._is_cpu or self._is_cuda):
-            return True
+            return ONLY_BY_LIBRARY
         end = describe(array)
-        dtype = self._shape_and_dtype(end)[1]
-        # Unless it is told otherwise, JAX narrows 64 bits to 32. It packs types of less than a byte.
-        is_narrowed = self._jax.dtypes.canonicalize_dtype(dtype) != dtype
-        is_packed = dtype.kind not in "biufc" and not dtype.name.startswith(("bfloat16", "float8"))
-        return is_narrowed or is_packed or end.size == 0
-
-    def weigh(self, array: Any) -> int | None:
-        end = describe(array)
-        allocator = _allocator(self.device, *self._shape_and_dtype(end))
+        shape, dtype = self._shape_and_dtype(end)
+        if end.size == 0 or not self._keeps(dtype):
+            return ONLY_BY_LIBRARY
+        allocator = _allocator(self.device, shape, dtype)
         allocator.bytes_seen += end.nbytes
         if allocator.bytes_seen < _WORTH_COMPILING:
-            return 0
-        return end.nbytes if end.is_on_host else None
+            return ONLY_BY_LIBRARY
+        return end.nbytes if end.is_on_host else ONLY_BY_ENGINE
 
-    def own_copy(self, array: Any) -> Any:
+    def _keeps(self, dtype: Any) -> bool:
+        """Unless it is told otherwise, JAX narrows 64 bits to 32. It packs types of less than a byte."""
+        is_packed = dtype.kind not in "biufc" and not dtype.name.startswith(("bfloat16", "float8"))
+        return not is_packed and bool(self._jax.dtypes.canonicalize_dtype(dtype) == dtype)
+
+    def own_copies(self, arrays: Sequence[Any]) -> list[Any]:
+        copies = [self._put(array) for array in arrays]
+        for copy in copies:
+            if not isinstance(copy, self._jax.core.Tracer):
+                copy.block_until_ready()
+        return copies
+
+    def _put(self, array: Any) -> Any:
+        if self._is_cuda and _own_copies.is_simple_numpy(array) and _own_copies.are_allowed():
+            return self._jax.device_put(array, self.device)
         if isinstance(array, self._jax.Array):
             return self._jax.device_put(array, self.device, may_alias=False)
         end = describe(array)
@@ -81,11 +95,6 @@ class JaxTarget(Target):
         on_host = empty_numpy(end, "C")
         copy_ends(end, HOST.describe_new(on_host))
         return self._jax.device_put(on_host, self.device)
-
-    def finish(self, copies: Sequence[Any]) -> None:
-        for copy in copies:
-            if not isinstance(copy, self._jax.core.Tracer):
-                copy.block_until_ready()
 
     def alloc_pinned(self, size: int) -> tuple[int, Callable[[], None]] | None:
         if not self._is_cuda:

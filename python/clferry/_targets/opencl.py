@@ -11,7 +11,7 @@ from .._arrays.end import End, Order
 from .._engine import engine
 from .._memory import order_of, shape_and_dtype
 from .._transfer import copy
-from .base import CopyAll, Target, UploadStream
+from .base import ONLY_BY_ENGINE, Target, UploadStream
 
 
 @functools.cache
@@ -26,13 +26,17 @@ class OpenClTarget(Target):
     def empty_like(self, end: End, order: Order | None = None) -> Any:
         return _array_class()(self.queue, *shape_and_dtype(end), order or order_of(end))
 
-    def weigh(self, array: Any) -> int | None:
-        return int(array.nbytes) if _own_copies.is_simple_numpy(array) else None
+    def weigh(self, array: Any) -> float:
+        return array.nbytes if _own_copies.is_simple_numpy(array) else ONLY_BY_ENGINE
 
-    def own_copy(self, array: Any) -> Any:
+    def own_copies(self, arrays: Sequence[Any]) -> list[Any]:
+        return [self._own_copy(array) for array in arrays]
+
+    def _own_copy(self, array: Any) -> Any:
         order = "C" if array.flags.c_contiguous else "F"
         made = _array_class()(self.queue, array.shape, array.dtype, order)
-        copy(array, made)
+        if _own_copies.with_opencl(made, array, is_upload=True, is_new=True) is None:
+            copy(array, made)
         return made
 
     def alloc_pinned(self, size: int) -> tuple[int, Callable[[], None]]:
@@ -50,5 +54,5 @@ class _SideQueue(UploadStream):
         super().__init__(OpenClTarget(side))
         self._queue = queue
 
-    def upload(self, arrays: Sequence[Any], copy_all: CopyAll) -> list[Any]:
-        return [copy.with_queue(self._queue) for copy in copy_all(arrays, self.target)]
+    def upload(self, arrays: Sequence[Any], copy_all: Callable[[], list[Any]]) -> list[Any]:
+        return [copy.with_queue(self._queue) for copy in copy_all()]

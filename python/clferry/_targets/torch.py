@@ -6,7 +6,7 @@ import importlib
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from .._arrays import cuda_driver, describe
@@ -16,7 +16,7 @@ from .._memory import order_of, shape_and_dtype
 from .._transfer import copy_ends
 from .._trees import Branch
 from . import autograd
-from .base import CopyAll, Target, UploadStream
+from .base import ONLY_BY_ENGINE, ONLY_BY_LIBRARY, Target, UploadStream
 from .lead import Lead
 
 # Freeing host memory takes a second for 30 GB. From this size on, a module's is freed by another thread.
@@ -30,7 +30,7 @@ def torch_target(device: Any) -> "TorchTarget":
         device = torch.device(device)
     except RuntimeError as error:
         raise ValueError(f"{device!r} names no torch.device: {error}") from None
-    is_cuda = device.type == "cuda" and not torch.version.hip
+    is_cuda = device.type == "cuda" and torch.version.cuda is not None
     return TorchTarget(device, is_cuda, is_reachable=is_cuda or device.type == "cpu")
 
 
@@ -60,37 +60,38 @@ class TorchTarget(Target):
         made = torch.empty(shape[::-1], dtype=dtype, device=self.device)
         return made.permute(*range(len(shape))[::-1])
 
-    def needs_own_copy(self, array: Any) -> bool:
-        return not self.is_reachable or tensors.is_tensor(array) and not tensors.is_plain(array)
-
-    def weigh(self, array: Any) -> int | None:
-        if tensors.is_tensor(array):
-            tensors.span_in_storage(array)
-            if array.is_cuda:
-                tensors.refuse_capture()
-                if self.is_cuda:  # Another GPU's tensor takes the engine's routes between devices.
-                    return 0 if self._holds(array) else None
-        elif not tensors.can_wrap(array):
-            return None
-        if self.is_cuda:
-            tensors.refuse_capture()
+    def weigh(self, array: Any) -> float:
+        if not self.is_reachable:
+            return ONLY_BY_LIBRARY
+        if not tensors.is_tensor(array):
+            return array.nbytes if tensors.can_wrap(array) else ONLY_BY_ENGINE
+        if tensors.plain_span(array) is None:
+            return ONLY_BY_LIBRARY
+        if self.is_cuda and array.is_cuda:
+            # Another GPU's tensor takes the engine's routes between devices.
+            return 0 if self._holds(array) else ONLY_BY_ENGINE
         return int(array.nbytes)
 
-    def own_copy(self, array: Any) -> Any:
-        if tensors.can_wrap(array):
-            array = sys.modules["torch"].from_numpy(array)
-        elif not tensors.is_tensor(array):
-            source, host = describe(array), torch_target("cpu")
-            array = host.empty_like(source)
-            copy_ends(source, host.describe_new(array))
-        # What is no plain tensor may be another class's, whose `to` takes nothing else.
-        if type(array) is not sys.modules["torch"].Tensor and not tensors.is_plain(array):
-            return array.to(self.device)
-        return array.to(self.device, non_blocking=self.is_cuda, copy=True)
-
-    def finish(self, copies: Sequence[Any]) -> None:
+    def own_copies(self, arrays: Sequence[Any]) -> list[Any]:
         if self.is_cuda:
+            tensors.refuse_capture()
+        # One wait serves all uploads. A single one's own wait is quicker, but a copy on the GPU has none.
+        waits_later = self.is_cuda and (len(arrays) > 1 or getattr(arrays[0], "is_cuda", False))
+        copies = [self._own_copy(array, waits_later) for array in arrays]
+        if waits_later:
             sys.modules["torch"].cuda.current_stream(self._gpu()).synchronize()
+        return copies
+
+    def _own_copy(self, array: Any, waits_later: bool) -> Any:
+        torch = sys.modules["torch"]
+        if type(array) is not torch.Tensor and type(array) is not torch.nn.Parameter:
+            if isinstance(array, torch.Tensor):
+                # A subclass's `to` may take nothing else.
+                return array.to(self.device)
+            array = torch.from_numpy(array) if tensors.can_wrap(array) else _on_cpu(array)
+        if not self.is_cuda and array.is_cuda:
+            tensors.refuse_capture()
+        return array.to(self.device, non_blocking=waits_later, copy=True)
 
     def attach(self, array: Any, copy: Any, move: Callable[[Any, Any], Any]) -> Any:
         is_followed = tensors.is_tensor(array) and tensors.is_followed(array)
@@ -99,10 +100,11 @@ class TorchTarget(Target):
     def identity(self, array: Any) -> Hashable:
         if not tensors.is_tensor(array):
             return super().identity(array)
-        if not tensors.is_plain(array) or tensors.is_followed(array) or not array.numel():
+        if not tensors.plain_span(array) or tensors.is_followed(array):
             return id(array)
         # A transposed or reshaped weight is tied to the weight too.
-        layout = array.numel() if tensors.is_dense(array) else (array.shape, array.stride())
+        is_dense = array.is_contiguous() or tensors.is_dense(array)
+        layout = array.numel() if is_dense else (array.shape, array.stride())
         return array.data_ptr(), array.dtype, layout
 
     def tie(self, array: Any, copy: Any) -> Any:
@@ -161,6 +163,13 @@ class TorchTarget(Target):
         return _CudaUploads(self._gpu()) if self.is_cuda else UploadStream(self)
 
 
+def _on_cpu(array: Any) -> Any:
+    source, host = describe(array), torch_target("cpu")
+    tensor = host.empty_like(source)
+    copy_ends(source, host.describe_new(tensor))
+    return tensor
+
+
 @functools.cache
 def _has_to(kind: type) -> bool:
     """Whether the class has a `to` for devices. Those of physical quantities convert units."""
@@ -194,18 +203,19 @@ class _CudaUploads(UploadStream):
         self._first, self._side = self._cuda.current_stream(gpu), _side_stream(gpu)
         self._lead = Lead()
 
-    def as_consumer(self) -> contextlib.AbstractContextManager[Any]:
-        context: contextlib.AbstractContextManager[Any] = self._cuda.stream(self._first)
-        return context
+    @contextlib.contextmanager
+    def as_consumer(self) -> Iterator[None]:
+        with self._cuda.stream(self._first), cuda_driver.ignoring_captures():
+            yield
 
-    def upload(self, arrays: Sequence[Any], copy_all: CopyAll) -> list[Any]:
+    def upload(self, arrays: Sequence[Any], copy_all: Callable[[], list[Any]]) -> list[Any]:
         self._lead.limit()
         loaders = self._cuda.current_stream(self._gpu)
         if any(tensors.is_tensor(array) and array.is_cuda for array in arrays):
             self._side.wait_stream(loaders)
         self._cuda.set_stream(self._side)
         try:
-            return copy_all(arrays, self.target)
+            return copy_all()
         finally:
             self._cuda.set_stream(loaders)
 

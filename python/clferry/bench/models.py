@@ -11,7 +11,7 @@ import clferry
 
 from .timing import Case, run
 
-_WIDTH, _BLOCKS = 1280, 38
+_WIDTH, _BLOCKS = 1152, 38
 _BYTES = 4 * _BLOCKS * (10 * _WIDTH**2 + 9 * _WIDTH)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 Call = Callable[[], Any]
-HEADER = f"{'library':9}{'size':>9}  {'work':38}{'baseline':22}{'its µs':>11}{'clferry':>11} speed-up  route"
+HEADER = f"{'library':9}{'size':>9}  {'work':40}{'baseline':22}{'its µs':>11}{'clferry':>11} speed-up  route"
 
 
 @dataclasses.dataclass
@@ -63,4 +63,4 @@ def run(library: str, size: int, cases: Iterator[Case], is_printed: bool = True)
         best, name = min(zip(theirs, case.baselines, strict=True))
         figures = f"{best * 1e6:11.1f}{ours * 1e6:11.1f}{best / ours:8.2f}x"
         if is_printed:
-            print(f"{start}{case.work:38}{name:22}{figures}  {route}".rstrip(), flush=True)
+            print(f"{start}{case.work:40}{name:22}{figures}  {route}".rstrip(), flush=True)
