@@ -70,8 +70,15 @@ class _ArrayEnd(End):
 
 
 def has_pending_events(array: Any) -> bool:
-    """An array keeps its events long after they have completed, which is status 0."""
-    return any(event.command_execution_status != 0 for event in array.events)
+    """An array keeps its events long after they have completed, which is status 0. This drops those."""
+    for event in list(array.events):
+        if event.command_execution_status != 0:
+            return True
+        try:
+            array.events.remove(event)
+        except ValueError:
+            pass  # Another thread has dropped it.
+    return False
 
 
 def place_of(memory: Any, queue: Any, offset: int) -> Place:

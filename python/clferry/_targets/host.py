@@ -26,10 +26,10 @@ class HostTarget(TorchTarget):
         return flat.as_strided(end.shape, torch.empty_like(tensor, device="meta").stride()).detach()
 
     def weigh(self, array: Any) -> float:
-        if _own_copies.is_simple(array):
-            return int(array.nbytes)
         if is_tensor(array):
             return super().weigh(array)
+        if _own_copies.is_simple(array):
+            return int(array.nbytes)
         return ONLY_BY_LIBRARY if _has_no_numpy_type(array) else ONLY_BY_ENGINE
 
     def _own_copy(self, array: Any, waits_later: bool) -> Any:
@@ -38,7 +38,8 @@ class HostTarget(TorchTarget):
         if _has_no_numpy_type(array):
             return sys.modules["jax"].device_get(array)
         made = empty_array(array.shape, array.dtype, "C" if array.flags.c_contiguous else "F")
-        copy(array, made)
+        if not hasattr(array, "queue") or not _own_copies.with_opencl(array, made, is_upload=False):
+            copy(array, made)
         return made
 
 
