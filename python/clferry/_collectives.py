@@ -5,12 +5,14 @@ row of its elements in C order. A destination may be the very source that it is 
 """
 
 import dataclasses
+import importlib
 from collections.abc import Sequence
 from typing import Any
 
 from . import _moves, _stand_ins
 from ._arrays import describe
 from ._arrays.end import End, tight_strides
+from ._arrays.host import numpy_view
 from ._engine import engine
 from ._errors import LayoutError
 from ._running import Running
@@ -47,6 +49,7 @@ class InCOrder:
     """The ends of a collective, with a contiguous copy on its own device for each that needs one."""
 
     def __init__(self, srcs: Sequence[End], dsts: Sequence[End]) -> None:
+        _refuse_overlaps(dsts)
         self._stand_ins: dict[Any, End] = {}
         self.srcs, self.dsts = [self._of(end) for end in srcs], [self._of(end) for end in dsts]
         for own, stand_in in zip(srcs, self.srcs, strict=True):
@@ -70,6 +73,25 @@ class InCOrder:
     def write_back(self) -> None:
         for stand_in, own in self._results:
             copy_ends(stand_in, own)
+
+
+def _refuse_overlaps(dsts: Sequence[End]) -> None:
+    """The engine checks contiguous destinations, but never sees those that have a stand-in."""
+    for view in (end for end in dsts if not end.is_contiguous()):
+        if not view.has_nested_axes():
+            raise LayoutError("the destination's axes interleave; receive into a contiguous array")
+        if any(other is not view and _share_memory(view, other) for other in dsts):
+            raise ValueError("two of the collective's destinations overlap")
+
+
+def _share_memory(*ends: End) -> bool:
+    """NumPy compares two views by their addresses alone, so they may be a device's."""
+    if ends[0].place[1] != ends[1].place[1]:
+        return False
+    # An OpenCL buffer has no address, and NumPy takes no null one.
+    moved = [dataclasses.replace(end, place=(0, 0, end.place[2] + 1, end.place[3])) for end in ends]
+    views = [numpy_view(end, f"V{end.item_size}") for end in moved]
+    return bool(importlib.import_module("numpy").shares_memory(*views))
 
 
 def _in_memory_order(ends: list[End]) -> list[End]:

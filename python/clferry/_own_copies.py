@@ -101,14 +101,15 @@ def _has_separate_elements(array: Any) -> bool:
 
 
 def _by_numpy(src: Any, dst: Any, is_awkward: bool) -> str | None:
-    # The engine's threads share a copy on the host from a far shorter length than one with a GPU.
-    if src.nbytes > SHORT // 8 and not is_awkward:
+    if src.nbytes > SHORT and not is_awkward:
         return None
     if src.dtype != dst.dtype or not _holds_plain_numbers(src) or not dst.flags.writeable:
         return None
-    if not _has_separate_elements(dst):
+    numpy = sys.modules["numpy"]
+    # NumPy overwrites some overlapping sources before it has read them.
+    if not _has_separate_elements(dst) or numpy.may_share_memory(src, dst):
         return None
-    sys.modules["numpy"].copyto(dst, src)
+    numpy.copyto(dst, src)
     return "library"
 
 
@@ -136,7 +137,10 @@ def _by_torch(src: Any, dst: Any, is_awkward: bool) -> str | None:
         src, dst = src.detach(), dst.detach()
     if gpu >= 0 or other_gpu >= 0:
         tensors.refuse_capture()
-    dst.copy_(src)
+    try:
+        dst.copy_(src)
+    except RuntimeError:  # PyTorch lacks a kernel for the type, or memory for a temporary tensor.
+        return None
     if gpu == other_gpu >= 0:
         sys.modules["torch"].cuda.current_stream(gpu).synchronize()
     return "library"

@@ -42,7 +42,7 @@ def to_host(array: Any, *, queue: Any = None) -> Any:
 def _move(root: Any, target: Target, queue: Any) -> Any:
     if holds_numbers(root):
         return _copy_one(root if queue is None else opencl.in_queue(root, queue), target)
-    tree = tree_of(root, target)
+    tree = tree_of(root, target, queue)
     if tree.has_only_a_root():
         # By itself, even a scalar or a buffer is an array, and what cannot be one is a mistake.
         is_scalar = isinstance(root, loaded_class("numpy", "generic")) and not isinstance(root, str)
@@ -55,7 +55,10 @@ def _move(root: Any, target: Target, queue: Any) -> Any:
     return tree.remake(copy_arrays(arrays, UploadStream(target))[0], target.move_opaque)
 
 
-def tree_of(root: Any, target: Target) -> Tree:
+def tree_of(root: Any, target: Target, queue: Any = None) -> Tree:
+    def is_array(leaf: Any) -> bool:
+        return holds_numbers(leaf) or opencl.in_queue(leaf, queue) is not leaf
+
     def split(node: Any) -> Any:
         branch = target.split(node)
         if branch is None and isinstance(node, loaded_class("torch.nn", "Module")):
@@ -64,7 +67,7 @@ def tree_of(root: Any, target: Target) -> Tree:
             )
         return branch
 
-    return Tree(root, holds_numbers, split)
+    return Tree(root, holds_numbers if queue is None else is_array, split)
 
 
 def _copy_one(array: Any, target: Target) -> Any:

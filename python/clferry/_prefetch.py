@@ -2,11 +2,10 @@
 
 import atexit
 import contextlib
-import functools
 import queue
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
+from typing import Any, NamedTuple, Protocol, overload
 
 from ._arrays.end import loaded_class
 from ._placement import copy_arrays, tree_of
@@ -25,8 +24,12 @@ def _stop_producers() -> None:
         thread.join(2)
 
 
+class _Loader(Sized, Iterable[Any], Protocol):
+    pass
+
+
 class Batches(Iterator[Any]):
-    """One pass over a loader. It has the loader's `len`, if the loader has one."""
+    """One pass over a loader. It has the loader's `len`."""
 
     def __init__(self, loader: Any, batches: Generator[Any, None, None]) -> None:
         self._loader, self._batches = loader, batches
@@ -45,8 +48,14 @@ class Batches(Iterator[Any]):
         self._batches.close()
 
 
-def prefetch(batches: Iterable[Any], device: Any, ahead: int = 2) -> Batches:
+@overload
+def prefetch(batches: _Loader, device: Any, ahead: int = 2) -> Batches: ...
+@overload
+def prefetch(batches: Iterable[Any], device: Any, ahead: int = 2) -> Iterator[Any]: ...
+def prefetch(batches: Iterable[Any], device: Any, ahead: int = 2) -> Iterator[Any]:
     """Iterates once over `batches`, such as a data loader's, with their arrays on `device`.
+
+    The result has a `len` if `batches` has one, and is otherwise a generator.
 
     A thread takes up to `ahead` batches and uploads them, as `to_device` does, while the caller works
     on earlier ones. It has a stream or queue of its own, so it does not wait for the caller's kernels.
@@ -62,7 +71,8 @@ def prefetch(batches: Iterable[Any], device: Any, ahead: int = 2) -> Batches:
     # Receiving a worker's batch can overlap the last upload. Other loaders may overwrite their batch.
     if _loads_in_workers(batches):
         source = _run_ahead(source, 1)
-    return Batches(batches, _hand_over(_run_ahead(_uploads(source, stream), ahead), stream))
+    uploaded = _hand_over(_run_ahead(_uploads(source, stream), ahead), stream)
+    return Batches(batches, uploaded) if isinstance(batches, Sized) else uploaded
 
 
 def _loads_in_workers(loader: Any) -> bool:
@@ -84,7 +94,8 @@ def _upload(batch: Any, stream: UploadStream) -> _Uploaded:
 
 def _uploads(source: Iterator[Any], stream: UploadStream) -> Iterator[_Uploaded]:
     with stream.as_consumer(), contextlib.closing(stream):
-        yield from map(functools.partial(_upload, stream=stream), source)
+        for batch in source:
+            yield _upload(batch, stream)
 
 
 def _hand_over(uploads: Iterator[_Uploaded], stream: UploadStream) -> Generator[Any, None, None]:

@@ -10,10 +10,10 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from . import _native
+from . import _moves, _native
 from ._arrays.end import End
 from ._engine import engine
-from ._errors import FAILURES
+from ._errors import FAILURES, Error, LayoutError
 from ._stand_ins import AxisOrder, StandIn
 
 
@@ -27,6 +27,12 @@ class Report(NamedTuple):
     """What the route carried, which is less than `bytes` if they were compressed."""
 
 
+class _OutsideUse(NamedTuple):
+    addresses: range
+    is_written: bool
+    stream: int
+
+
 class Running:
     """A native exchange, and the ends that it moves."""
 
@@ -36,15 +42,17 @@ class Running:
         self.ends: list[End] = []
         # The stand-ins for sources, which are filled before each run.
         self._stand_ins: list[StandIn] = []
+        # The transfers that fill stand-ins for the latest run.
+        self._fillers: list[Running] = []
         # The ends that a library uses outside the engine's order: a source that a kernel reads, or a
         # destination to which a stand-in is assigned afterwards.
-        self.outside: list[End] = []
+        self.outside: list[_OutsideUse] = []
         # What has to be done after a run has succeeded. Two threads may call it at once.
         self.afterwards: Callable[[], None] | None = None
         # The runs whose `afterwards` must come before this run's.
         self.follows: list[Running] = []
         # Why the latest run is wrong, although the engine has made it.
-        self.failure: ValueError | None = None
+        self.failure: Exception | None = None
         # The only thread that may wait for it, if it has messages.
         self.thread: int | None = None
         # The communicator of the messages that were added last.
@@ -71,16 +79,37 @@ class Running:
         """Dense memory that has the source's elements at each start."""
         self._stand_ins.append(stand_in := StandIn(src, order))
         if not src.is_on_host:
-            self.outside.append(src)
+            self.use_outside(src)
         return stand_in.end
 
-    def start(self) -> None:
-        # The engine refuses to start a run that is under way, whose stand-ins must stay as they are.
-        for stand_in in self._stand_ins if self not in _in_flight else ():
-            finish_earlier_work(stand_in.own)
-            wait_in_order(dataclasses.replace(stand_in.end, is_written=True))
-            stand_in.own.announce()
-            stand_in.fill()
+    def use_outside(self, end: End) -> None:
+        self.outside.append(_OutsideUse(end.addresses, end.is_written, end.place[0]))
+
+    def _fill(self, stand_in: StandIn, may_wait: bool) -> None:
+        written = dataclasses.replace(stand_in.end, is_written=True)
+        if not may_wait and is_in_use(stand_in.own):
+            # The engine's own moves are slower, but they take their place behind the earlier work.
+            with contextlib.suppress(LayoutError):
+                filler = Running()
+                filler.hold(stand_in.own, written)
+                _moves.add(filler.native, stand_in.own, written)
+                filler.start()
+                self._fillers.append(filler)
+                return
+        finish_earlier_work(stand_in.own)
+        wait_in_order(written)
+        stand_in.own.announce()
+        stand_in.fill()
+
+    def start(self, may_wait: bool = False) -> None:
+        if (
+            self._stand_ins
+            and self in _in_flight
+            and not (self.may_be_swept() and self.has_ended())
+        ):
+            raise Error("the exchange has been started, and has been neither joined nor waited for")
+        for stand_in in self._stand_ins:
+            self._fill(stand_in, may_wait)
         if self.is_reused:
             for catch_up in {end.catch_up for end in self.ends if end.catch_up}:
                 catch_up()
@@ -108,7 +137,7 @@ class Running:
         """For a blocking call, which must write nothing after Ctrl-C has ended it."""
         was_idle = self not in _in_flight
         try:
-            self.start()
+            self.start(may_wait=True)
             if meanwhile is not None:
                 meanwhile()
             return self.wait(None)
@@ -122,8 +151,7 @@ class Running:
             self.native.join()
         except FAILURES:
             if self.is_this_threads():
-                _in_flight.discard(self)
-                outside_uses.pop(self, None)
+                self._forget()
             raise
         if self in _in_flight:
             self._conclude()
@@ -140,8 +168,7 @@ class Running:
             found = self.native.wait(deadline - time.monotonic())
         except FAILURES:
             if self.is_this_threads():
-                _in_flight.discard(self)
-                outside_uses.pop(self, None)
+                self._forget()
             raise
         if found is None:
             raise TimeoutError(f"the transfer has not ended after {timeout} s, and goes on")
@@ -152,13 +179,22 @@ class Running:
         return Report(*found)
 
     def _conclude(self) -> None:
+        fillers, self._fillers = self._fillers, []
         try:
+            for filler in fillers:
+                filler.wait(None)
             for end in self.ends:
                 end.check_memory()
             if self.afterwards is not None and self.failure is None:
                 self.afterwards()
-        except ValueError as error:
+        except FAILURES as error:
             self.failure = error
+        except Exception as error:  # noqa: BLE001 (any thread may come here, and only a wait may raise)
+            self.failure = Error(f"a library could not assign the result: {error}")
+        self._forget()
+
+    def _forget(self) -> None:
+        self._fillers = []
         outside_uses.pop(self, None)
         _in_flight.discard(self)
 
@@ -214,9 +250,9 @@ def runs_outside_on(end: End) -> list[Running]:
         return []
     own = end.addresses
 
-    def conflicts(used: End) -> bool:
+    def conflicts(used: _OutsideUse) -> bool:
         # A transfer follows the kernels of its own stream.
-        matters = used.is_written or end.is_written and end.place[0] != used.place[0]
+        matters = used.is_written or end.is_written and end.place[0] != used.stream
         return matters and used.addresses.start < own.stop and own.start < used.addresses.stop
 
     return [running for running in list(outside_uses) if any(map(conflicts, running.outside))]
@@ -226,6 +262,11 @@ def finish_outside_uses(end: End) -> None:
     for running in runs_outside_on(end):
         with contextlib.suppress(*FAILURES):
             running.wait(None)
+
+
+def is_in_use(end: End) -> bool:
+    """Whether `wait_in_order` would wait for a transfer, which may itself be waiting for the caller."""
+    return engine().is_in_use((*end.place[:2], end.addresses.start, 0), end.span, end.is_written)
 
 
 def wait_in_order(end: End) -> None:

@@ -13,7 +13,7 @@ from . import _native
 from ._arrays import cuda_driver, describe
 from ._arrays.end import End, loaded_class
 from ._arrays.host import numpy_view
-from ._arrays.torch import is_tensor, refuse_capture
+from ._arrays.torch import is_tensor, own_stream, refuse_capture
 from ._memory import recycled_bytes
 
 # The axes from the outermost to the innermost, each with whether it runs backwards.
@@ -118,13 +118,12 @@ class StandIn:
             return
         if self._library == "torch":
             dense = _bits(own.storage).new_empty(shape)
-            self._dense, memory = dense.permute(inverse), describe(dense)
+            self._dense = dense.permute(inverse)
         else:
             with own.array.device:
                 dense = sys.modules["cupy"].empty(shape, own.array.dtype)
-                memory = describe(dense)
             self._dense = sys.modules["cupy"].flip(dense.transpose(inverse), self._backwards)
-        self.end = _laid_out(like, memory, order)
+        self.end = _laid_out(like, describe(dense), order)
 
     def fill(self) -> None:
         """Copies the end's elements here. On a GPU that is a kernel in the current stream."""
@@ -147,7 +146,7 @@ class StandIn:
             _assign_on_host(dataclasses.replace(self.end, shape=self.own.shape), self.own)
         elif self._library == "torch":
             torch, tensor = sys.modules["torch"], self.own.storage
-            with torch.inference_mode(), _own_torch_stream(tensor):
+            with torch.inference_mode(), _in_own_stream(tensor):
                 # `data` has a version of its own, and autograd has heard of the write at its start.
                 _bits(tensor.data).copy_(self._flipped(self._dense))
         else:
@@ -170,13 +169,13 @@ def _bits(tensor: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _own_torch_stream(tensor: Any) -> Iterator[None]:
+def _in_own_stream(tensor: Any) -> Iterator[None]:
     """A kernel in the current stream would wait for the work that has come since the transfer began."""
     if not tensor.is_cuda:
         yield
         return
     cuda = sys.modules["torch"].cuda
-    stream = cuda.Stream(tensor.device, priority=-1)
+    stream = own_stream(tensor.get_device(), "assignments")
     with cuda_driver.ignoring_captures(), cuda.stream(stream):
         yield
         stream.synchronize()

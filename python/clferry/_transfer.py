@@ -11,11 +11,15 @@ from ._arrays.end import End
 from ._running import (
     Report,
     Running,
+    is_in_use,
     runs_outside_on,
     wait_in_order,
     watch,
 )
 from ._stand_ins import MANY_MOVES, StandIn
+
+# The engine refuses so many rectangles, so even `copy_async` waits until a stand-in can be used.
+_TOO_MANY_MOVES = 1 << 16
 
 
 class _Assignment:
@@ -32,17 +36,17 @@ class _Assignment:
                 self._stand_in = None
 
 
-def _prepare(src: End, dst: End, is_awkward: bool) -> Running:
+def _prepare(src: End, dst: End, is_awkward: bool, may_wait: bool = True) -> Running:
     """The run for two ends from `fit`."""
     running = Running()
-    if is_awkward and _is_worth_a_stand_in(src, dst):
+    if is_awkward and _stand_ins.has_many_moves(src, dst):
         order = _stand_ins.order_for(src, dst)
-        if src.is_on_host and not dst.is_on_host and _stand_ins.can_stand_in(dst):
+        can_receive = _can_receive_aside(src, dst, may_wait)
+        if can_receive and src.is_on_host and not dst.is_on_host:
             # A GPU transposes far sooner than the host does.
             order = [(axis, False) for axis, _ in _stand_ins.axis_order(src)]
         if _stand_ins.can_stand_in(src) and not _stand_ins.is_dense_in(src, order):
             src = running.stand_in_for(src, order)
-        can_receive = _stand_ins.can_stand_in(dst) and dst.has_nested_axes()
         if can_receive and _stand_ins.has_many_moves(src, dst):
             src, dst = _receive_aside(running, src, dst)
     running.hold(src, dst)
@@ -50,15 +54,14 @@ def _prepare(src: End, dst: End, is_awkward: bool) -> Running:
     return running
 
 
-def _is_worth_a_stand_in(src: End, dst: End) -> bool:
-    """A stand-in makes even `copy_async` wait for earlier transfers. A few moves are not worth that."""
-    if not _stand_ins.has_many_moves(src, dst):
+def _can_receive_aside(src: End, dst: End, may_wait: bool) -> bool:
+    if not _stand_ins.can_stand_in(dst) or not dst.has_nested_axes():
         return False
-    if _own_copies.are_allowed() or src.image is not None or dst.image is not None:
+    if may_wait or src.image is not None or _stand_ins.has_many_moves(src, dst, _TOO_MANY_MOVES):
         return True
-    if _stand_ins.has_many_moves(src, dst, MANY_MOVES):
-        return True
-    return _stand_ins.axis_order(src) != _stand_ins.axis_order(dst) or 0 in src.strides
+    # Later calls on the destination will wait for the assignment, which a few moves are not worth.
+    is_reordered = _stand_ins.axis_order(src) != _stand_ins.axis_order(dst)
+    return (is_reordered or _stand_ins.has_many_moves(src, dst, MANY_MOVES)) and not is_in_use(dst)
 
 
 def _receive_aside(running: Running, src: End, dst: End) -> tuple[End, End]:
@@ -70,7 +73,7 @@ def _receive_aside(running: Running, src: End, dst: End) -> tuple[End, End]:
     dst.announce()
     running.follows = runs_outside_on(dst)
     running.afterwards = _Assignment(stand_in)
-    running.outside.append(dst)
+    running.use_outside(dst)
     return sent, stand_in.end
 
 
@@ -89,7 +92,7 @@ def _copy_awkward(src: End, dst: End) -> Report:
         "numpy" in sys.modules
         and not any(end.is_on_host or _stand_ins.can_stand_in(end) for end in (src, dst))
         and dst.has_nested_axes()
-        and _stand_ins.axis_order(src) != _stand_ins.axis_order(dst)
+        and (_stand_ins.axis_order(src) != _stand_ins.axis_order(dst) or 0 in src.strides)
         and _stand_ins.has_many_moves(src, dst, MANY_MOVES)
     )
     if not needs_detour:
@@ -169,7 +172,8 @@ def copy_async(src: Any, dst: Any, *, src_queue: Any = None, dst_queue: Any = No
     in any queue or stream.
     """
     source, destination = _moves.fit(describe(src, src_queue), describe(dst, dst_queue))
-    running = _prepare(source, destination, _stand_ins.is_awkward(source, destination))
+    is_awkward = _stand_ins.is_awkward(source, destination)
+    running = _prepare(source, destination, is_awkward, may_wait=False)
     running.start()
     # An assignment must not depend on a wait, since the transfer may be dropped.
     if running.outside and _allows_threads(source) and _allows_threads(destination):

@@ -8,7 +8,7 @@ import functools
 import operator
 import sys
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 # Leaves that need no second look.
@@ -23,6 +23,8 @@ class Branch:
     remake: Callable[[list[Any]], Any]
     is_always_remade: bool = False
     """Otherwise the container itself is kept if none of its children has changed."""
+    moved_in_place: Sequence[Any] = ()
+    """The arrays that `remake` changes, which stay themselves wherever else they are in the tree."""
 
 
 class Tree:
@@ -36,7 +38,12 @@ class Tree:
         # By the ID of a node, which its parent's branch keeps alive. A leaf has None.
         self._branches: dict[int, Branch | None] = {}
         self._ancestors: set[int] = set()
+        # The containers that their own descendants refer to.
+        self._in_cycles: set[int] = set()
+        self._made: dict[int, Any] = {}
         self._visit(root)
+        if self._made:
+            self.arrays = [array for array in self.arrays if id(array) not in self._made]
 
     def has_only_a_root(self) -> bool:
         return self._branches.get(id(self._root)) is None
@@ -45,7 +52,7 @@ class Tree:
         if type(node) in _ATOMS:
             return
         if id(node) in self._ancestors:
-            raise ValueError(f"this {type(node).__name__} contains itself, so it is no tree")
+            self._in_cycles.add(id(node))
         if id(node) in self._branches:
             return
         if self._is_array(node):
@@ -54,6 +61,7 @@ class Tree:
             return
         branch = self._branches[id(node)] = self._split(node) or _split(node)
         if branch is not None:
+            self._made.update((id(array), array) for array in branch.moved_in_place)
             self._ancestors.add(id(node))
             for child in branch.children:
                 self._visit(child)
@@ -61,26 +69,34 @@ class Tree:
 
     def remake(self, copies: list[Any], change_other: Callable[[Any], Any]) -> Any:
         """The tree with `copies` in place of its arrays. It can be called only once."""
-        made = dict(zip(map(id, self.arrays), copies, strict=True))
+        self._made.update(zip(map(id, self.arrays), copies, strict=True))
         self.arrays.clear()
-        return self._remake(self._root, made, change_other)
+        return self._remake(self._root, change_other)
 
-    def _remake(self, node: Any, made: dict[int, Any], change_other: Callable[[Any], Any]) -> Any:
+    def _remake(self, node: Any, change_other: Callable[[Any], Any]) -> Any:
         if type(node) in _ATOMS:
             return node
-        if id(node) not in made:
-            if (branch := self._branches[id(node)]) is None:
-                made[id(node)] = change_other(node)
-            else:
-                new = [self._remake(child, made, change_other) for child in branch.children]
-                is_same = all(map(operator.is_, new, branch.children))
-                is_kept = is_same and not branch.is_always_remade
-                made[id(node)] = node if is_kept else branch.remake(new)
-        return made[id(node)]
+        if id(node) in self._made:
+            return self._made[id(node)]
+        self._made[id(node)] = node
+        if (branch := self._branches[id(node)]) is None:
+            self._made[id(node)] = change_other(node)
+        else:
+            new = [self._remake(child, change_other) for child in branch.children]
+            if branch.is_always_remade or not all(map(operator.is_, new, branch.children)):
+                if id(node) in self._in_cycles:
+                    raise ValueError(
+                        f"this {type(node).__name__} contains itself, so it is no tree"
+                    )
+                self._made[id(node)] = branch.remake(new)
+        return self._made[id(node)]
 
 
 def _split(node: Any) -> Branch | None:
     if isinstance(node, Mapping):
+        # JAX's libraries have mappings that wrap their values as these are read.
+        if not isinstance(node, dict | collections.UserDict) and (branch := _split_pytree(node)):
+            return branch
         items = dict(node.items())
         return Branch(list(items.values()), functools.partial(_remake_mapping, node, items))
     if isinstance(node, tuple):
@@ -101,6 +117,7 @@ def _split(node: Any) -> Branch | None:
 def _split_attributes(node: Any, names: list[str]) -> Branch:
     def remake(values: list[Any]) -> Any:
         made = copy.copy(node)
+        made = object.__new__(type(node)) if made is node else made
         for name, value in zip(names, values, strict=True):
             # This also serves a class that is frozen.
             object.__setattr__(made, name, value)
@@ -145,16 +162,25 @@ def _remake_mapping(node: Any, items: dict[Any, Any], values: list[Any]) -> Any:
     for make in _assign_to_copy, _copy_around, _construct:
         with contextlib.suppress(Exception):
             made = make(node, new, changes)
-            if len(made) == len(new) and all(made[key] is value for key, value in new.items()):
+            if made is not node and _holds(made, new, may_wrap=make is not _copy_around):
                 return made
     return new
+
+
+def _holds(mapping: Any, items: dict[Any, Any], may_wrap: bool) -> bool:
+    """A mapping that has been given containers `may_wrap` them in classes of its own."""
+    return len(mapping) == len(items) and all(
+        mapping[key] is value or may_wrap and isinstance(value, Mapping | list | tuple)
+        for key, value in items.items()
+    )
 
 
 def _assign_to_copy(node: Any, new: dict[Any, Any], changes: dict[int, Any]) -> Any:
     """The copy of any other class might share its items with the original."""
     if not isinstance(node, dict | collections.UserDict):
         raise TypeError
-    made = copy.copy(node)
+    if (made := copy.copy(node)) is node:
+        raise TypeError
     for key, value in new.items():
         made[key] = value
     if hasattr(node, "__dict__"):
@@ -164,7 +190,9 @@ def _assign_to_copy(node: Any, new: dict[Any, Any], changes: dict[int, Any]) -> 
 
 def _copy_around(node: Any, _: dict[Any, Any], changes: dict[int, Any]) -> Any:
     """`deepcopy` takes what its memo names as the copy of each value."""
-    return copy.deepcopy(node, {id(value): value for value in node.values()} | changes)
+    attributes = getattr(node, "__dict__", {}).values()
+    shared = [value for value in attributes if not isinstance(value, Mapping | list | tuple)]
+    return copy.deepcopy(node, {id(value): value for value in [*shared, *node.values()]} | changes)
 
 
 def _construct(node: Any, new: dict[Any, Any], _: dict[int, Any]) -> Any:

@@ -49,7 +49,7 @@ def transfers(monkeypatch):
     counts, start = [], clferry._running.Running.start
     monkeypatch.setattr(
         "clferry._running.Running.start",
-        lambda running: (counts.append(len(running.ends) // 2), start(running)),
+        lambda running, **how: (counts.append(len(running.ends) // 2), start(running, **how)),
     )
     return counts
 

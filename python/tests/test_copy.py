@@ -2,6 +2,7 @@
 
 import array
 import contextlib
+import itertools
 import random
 
 import clferry
@@ -85,7 +86,8 @@ def test_long_awkward_layouts_between_devices_take_few_moves(queues):
     columns = cla.Array(queues[0], (5 << 10, 1024), "u4", data=x.data, strides=(4, 0))
     found = np.zeros(columns.shape, "u4")
     assert clferry.copy(columns, found).link_bytes == 20 << 10
-    assert (found == data[: 5 << 10, None]).all()
+    clferry.copy(columns, y.reshape(columns.shape))
+    assert (found == data[: 5 << 10, None]).all() and (y.get() == found.flat).all()
 
 
 def test_an_exchange_rearranges_its_source_anew_at_each_run(queues):
@@ -107,6 +109,15 @@ def test_a_numpy_scalar_is_a_source(queues):
         assert clferry.to_device(scalar, queues[0]).get() == scalar
         with pytest.raises(ValueError, match="read-only"):
             clferry.copy(found, scalar)
+
+
+@each_call
+def test_overlapping_views_with_different_steps_are_read_before_they_are_written(move):
+    for src, dst in itertools.permutations([np.s_[:8], np.s_[::2], np.s_[15:7:-1], np.s_[3:11]], 2):
+        data, expected = np.arange(16), np.arange(16)
+        expected[dst] = data[src]
+        move(data[src], data[dst])
+        assert (data == expected).all()
 
 
 def test_buffers_take_the_other_ends_shape(queues):

@@ -122,3 +122,16 @@ def test_bfloat16_goes_between_jax_and_pytorch(device):
     there = clferry.to_device({"x": tensor, "labels": torch.arange(3)}, device)
     assert (there["x"].dtype, there["labels"].dtype) == ("bfloat16", "int32")
     assert torch.equal(clferry.to_device(there["x"], "cpu"), tensor)
+
+
+def test_jaxs_contexts_change_neither_the_device_nor_the_values(device):
+    device = jax.devices("cpu")[1] if device.platform == "cpu" else device
+    mesh, before = jax.sharding.Mesh(jax.devices("cpu"), ["rows"]), len(jax.live_arrays("cpu"))
+    for length, context in enumerate([jax.disable_jit, lambda: jax.set_mesh(mesh)] * 2):
+        with context():
+            found = clferry.to_device(np.full(7001 + length // 3, length, "f4"), device)
+        assert found.devices() == {device} and set(np.array(found)) == {length}
+    del found
+    assert len(jax.live_arrays("cpu")) <= before
+    with jax.enable_x64(True):
+        assert next(clferry.prefetch([np.array([2**40 + 1])], device)).tolist() == [2**40 + 1]

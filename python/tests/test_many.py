@@ -114,6 +114,18 @@ def test_collectives_take_any_layout(queues, orders):
         clferry.broadcast(fields, [fields.copy()[["x"]], fields])
 
 
+@pytest.mark.parametrize("on_device", [False, True])
+def test_views_that_overlap_are_refused_before_a_collective_writes(queues, on_device):
+    whole, src = np.zeros(10, int), np.arange(1, 9)
+    whole = clferry.to_device(whole, queues[0]) if on_device else whole
+    for dsts in [whole[0:8:2], whole[2:10:2]], [whole[:4], whole[3:10:2]]:
+        with pytest.raises(ValueError, match="overlap"):
+            clferry.scatter(src, dsts)
+    assert not clferry.to_host(whole).any()
+    clferry.scatter(src, [whole[0:8:2], whole[1:8:2]])
+    assert clferry.to_host(whole).tolist() == [1, 5, 2, 6, 3, 7, 4, 8, 0, 0]
+
+
 @pytest.mark.parametrize("dtype", ["i4", "u4", "i8", "u8", "f2", "f4", "f8"])
 def test_the_host_reduces_to_the_same_bits_as_a_device(queues, dtype):
     rng = np.random.default_rng(1)

@@ -81,6 +81,46 @@ def test_a_short_copy_does_not_overtake_a_transfer(queues):
         transfer.wait()
 
 
+def test_transposing_calls_start_behind_a_held_transfer_on_their_arrays(queues):
+    data, y = np.arange(10_000, dtype="i4").reshape(100, 100), zeros(queues[0])
+    there, turned = (cla.zeros(queues[1], data.shape, "i4") for _ in range(2))
+    between, found, exchange = np.zeros_like(data), np.zeros_like(data), clferry.Exchange()
+    exchange.add(between.T, turned)
+    x = cla.to_device(queues[0], data)
+    with held_fill(y.queue, y, 7):
+        pending = [clferry.copy_async(x, between), clferry.copy_async(between.T, found)]
+        exchange.start()
+        pending += [clferry.copy_async(there, between.T), exchange]
+    for transfer in pending:
+        transfer.wait()
+    assert (found == data.T).all() and (turned.get() == data.T).all() and not between.any()
+
+
+def test_an_exchange_that_was_not_waited_for_never_sends_its_old_source(queues):
+    data, exchange = np.zeros((100, 100), "i4"), clferry.Exchange()
+    there = cla.zeros(queues[0], data.shape, "i4")
+    exchange.add(data.T, there)
+    with held_fill(there.queue, there, 7):
+        exchange.start()
+        pytest.raises(clferry.Error, exchange.start)
+    clferry.to_host(there)
+    data[...] = 2
+    exchange.run()
+    assert (there.get() == 2).all()
+
+
+def test_a_librarys_failure_in_an_assignment_comes_only_from_its_own_wait(queues, monkeypatch):
+    x, found = zeros(queues[0]).reshape(40, 25), np.ones((25, 40), "i4")
+    monkeypatch.setattr("clferry._stand_ins.StandIn.assign", lambda _: 1 / 0)
+    transfer = clferry.copy_async(x, found.T)
+    while not transfer.done():
+        time.sleep(0.01)
+    monkeypatch.undo()
+    assert wait_for_copy(x, found.T).bytes == 4000 and not found.any()
+    with pytest.raises(clferry.Error, match="division by zero"):
+        transfer.wait()
+
+
 def test_a_chain_of_views_with_gaps_starts_behind_a_busy_queue(queues):
     x, y, between = zeros(queues[0]), zeros(queues[1]), np.zeros(2000, "i4")[::2]
     with held_fill(x.queue, x, 7):

@@ -42,3 +42,10 @@ def test_a_datasets_batches_and_a_variable(queues):
     assert clferry.to_device([variable], queues[0])[0].get().tolist() == [1, 2]
     with pytest.raises(TypeError, match="only a copy"):
         clferry.Exchange().add(variable, np.zeros(2, "f4"))
+
+
+def test_tensors_without_numbers_are_refused_or_pass_through():
+    for tensor in tf.constant(["a"]), tf.Variable(1.0).handle:
+        assert clferry.to_host([tensor])[0] is tensor
+        with pytest.raises(TypeError, match="no numbers"):
+            clferry.to_host(tensor)

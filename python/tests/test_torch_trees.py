@@ -145,6 +145,37 @@ def test_what_the_engine_cannot_move_goes_by_pytorchs_own_call(device):
     assert torch.equal(doubled.cpu(), 2 * x)
 
 
+def test_a_container_that_knows_its_device_moves_itself():
+    @dataclasses.dataclass
+    class InPlace:
+        x: object
+        device = property(lambda self: self.x.device)
+
+        def to(self, device):
+            self.x = self.x.to(device)
+
+    batch = InPlace(torch.ones(2))
+    assert list(clferry.prefetch([batch], "meta")) == [batch] and batch.x.is_meta
+
+
+def test_a_subclass_is_copied_even_on_its_own_device():
+    tagged = torch.ones(2).as_subclass(type("Tagged", (torch.Tensor,), {}))
+    assert clferry.to_device(tagged, "cpu").data_ptr() != tagged.data_ptr()
+
+
+def test_parameters_beside_their_module_stay_its_own(device, is_on_gpu):
+    model = nn.Linear(4, 4)
+    parameters = list(model.parameters())
+    assert clferry.to_device((parameters, model), device)[0] is parameters
+    assert parameters[0] is model.weight and model.weight.device.type == device
+
+
+def test_ties_hold_in_another_library(queues):
+    state = Model().state_dict()
+    found = clferry.to_device([state["head.weight"], state["embedding.weight"]], queues[0])
+    assert found[0] is found[1]
+
+
 def test_each_tensor_of_a_tree_has_its_own_gradient(device):
     @dataclasses.dataclass
     class Batch:

@@ -62,6 +62,15 @@ class Wrapper(ReadOnly, MutableMapping):
         del self._items[key]
 
 
+class Lenient(dict):
+    __getattr__ = dict.get
+
+
+class Rewrapping(dict):
+    def __setitem__(self, key, value):
+        super().__setitem__(key, Rewrapping(value) if isinstance(value, dict) else value)
+
+
 class Point(tuple):
     def __new__(cls, x, name):
         return super().__new__(cls, (x, name))
@@ -93,6 +102,8 @@ def by_attribute(node):
         (lambda x: types.MappingProxyType({"x": x}), by_key),
         (lambda x: ReadOnly("a", x=x), by_key),
         (lambda x: Wrapper("a", x=x), by_key),
+        (lambda x: Lenient(x=x), by_key),
+        (lambda x: Rewrapping(x=x), by_key),
         (lambda x: Encoding(x=x), by_attribute),
         (lambda x: Attributes(x=x), by_attribute),
         (lambda x: Pair(x, "a"), by_attribute),
@@ -131,7 +142,13 @@ def test_an_archive_becomes_a_dict(queues, tmp_path):
 def test_what_is_no_array_of_numbers_passes_through(queues):
     names, dates = np.array(["a.png", "b.png"]), np.array(["2020-01-01"], "M8[D]")
     others = ["a", b"b", None, 3, 2.5, np.float32(2), names, names.astype(object), dates, {1}, len]
-    others += [Pair("a", [1]), Frozen]
+    family, column = (
+        {"name": "a"},
+        {"__array__": np.ones, "dtype": np.dtype("f4"), "to_numpy": None},
+    )
+    family["parent"] = [family]
+    others += [Pair("a", [1]), Frozen, cla.Array, family, type("Column", (), column)()]
+    others.append(np.zeros(2, [("x", "f4"), ("name", object)]))
     found = clferry.to_device([np.ones(2), *others], queues[0])
     assert all(new is old for new, old in zip(found[1:], others, strict=True))
     assert [clferry.to_host(leaf) for leaf in ("a", None, 3, [], {})] == ["a", None, 3, [], {}]
@@ -164,4 +181,5 @@ def test_each_leaf_follows_its_own_queue(queues, each_way):
         threading.Timer(0.1, second).start()
         found = clferry.to_host([x, clferry.with_queue(y.data, y.queue), x[::-2]])
     assert [set(array.view("i4")) for array in found] == [{7}, {8}, {7}]
-    assert (clferry.to_host([x.with_queue(None)], queue=x.queue)[0] == 7).all()
+    found = clferry.to_host([x.with_queue(None), x.data], queue=x.queue)
+    assert [set(array.view("i4")) for array in found] == [{7}, {7}]

@@ -1,6 +1,7 @@
 //! Finds the moves of one plan that use the same bytes, where at least one writes them.
 
 use std::ops::Range;
+use std::ptr;
 use std::sync::Arc;
 
 use itertools::Itertools;
@@ -34,13 +35,12 @@ pub fn conflicts(allocations: &mut [Uses]) -> impl Iterator<Item = [Use; 2]> {
     let count: usize = allocations.iter().map(Uses::count).sum();
     // Walking the rows of a large rectangle takes long, so that is skipped if it can conflict with nothing.
     let may_conflict = count > 1 && allocations.iter().any(Uses::has_write);
-    let has_rects = allocations.iter().any(|uses| !uses.rects.is_empty());
-    let bounds =
-        if may_conflict && has_rects { Bounds::of(allocations) } else { Bounds::default() };
+    let allocations = &*allocations;
+    let is_walked = |rect: &Rect| rect.rows() <= count || may_meet_another(rect, allocations);
     let lists: Vec<_> = allocations
         .iter()
         .filter(|_| may_conflict)
-        .flat_map(|uses| uses.sorted_lists(&bounds))
+        .flat_map(|uses| uses.sorted_lists(is_walked))
         .collect();
     // The read, and the write, that reach furthest among those seen so far.
     let mut furthest = [Use::default(), Use::default()];
@@ -60,31 +60,16 @@ pub fn conflicts(allocations: &mut [Uses]) -> impl Iterator<Item = [Use; 2]> {
     })
 }
 
-/// Where all uses of a space start and end, in rising order. A rectangle counts with its gaps.
-#[derive(Default)]
-struct Bounds {
-    starts: Vec<usize>,
-    ends: Vec<usize>,
-}
-
-impl Bounds {
-    fn of(allocations: &[Uses]) -> Self {
-        let all = allocations.iter().flat_map(|uses| {
-            let ranges = uses.ranges.iter().flatten().map(|used| used.bytes.clone());
-            ranges.chain(uses.rects.iter().map(|(rect, ..)| rect.bounds()))
-        });
-        let (mut starts, mut ends): (Vec<_>, Vec<_>) =
-            all.map(|bytes| (bytes.start, bytes.end)).unzip();
-        starts.sort_unstable();
-        ends.sort_unstable();
-        Self { starts, ends }
-    }
-
-    /// How many uses reach into these bytes.
-    fn count_within(&self, bytes: Range<usize>) -> usize {
-        self.starts.partition_point(|&start| start < bytes.end)
-            - self.ends.partition_point(|&end| end <= bytes.start)
-    }
+/// Whether a rectangle, which is one of the uses, may share a byte with another.
+fn may_meet_another(rect: &Rect, allocations: &[Uses]) -> bool {
+    let own = rect.bounds();
+    let meets = |other: &Range<usize>| other.start < own.end && own.start < other.end;
+    allocations.iter().any(|uses| {
+        let mut others =
+            uses.rects.iter().map(|(other, ..)| other).filter(|other| !ptr::eq(*other, rect));
+        uses.ranges.iter().flatten().any(|used| meets(&used.bytes))
+            || others.any(|other| meets(&other.bounds()) && !rect.lies_beside(other))
+    })
 }
 
 impl Uses {
@@ -112,12 +97,12 @@ impl Uses {
         }
     }
 
-    fn sorted_lists<'a>(
-        &'a self,
-        bounds: &Bounds,
-    ) -> impl Iterator<Item = Box<dyn Iterator<Item = Use> + 'a>> {
+    fn sorted_lists(
+        &self,
+        is_walked: impl Fn(&Rect) -> bool,
+    ) -> impl Iterator<Item = Box<dyn Iterator<Item = Use> + '_>> {
         let ranges = self.ranges.iter().map(|list| Box::new(list.iter().cloned()) as _);
-        let rects = self.rects.iter().filter(|(rect, ..)| bounds.count_within(rect.bounds()) > 1);
+        let rects = self.rects.iter().filter(move |(rect, ..)| is_walked(rect));
         ranges.chain(rects.map(|&(rect, direction, index)| {
             Box::new(rect.each_row().map(move |bytes| Use { bytes, direction, index })) as _
         }))

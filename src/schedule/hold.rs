@@ -39,6 +39,11 @@ struct Hold<'a> {
 }
 
 impl Scheduler {
+    /// Whether a job or a claim conflicts with this access. A tail does not count.
+    pub fn has_job_on(&self, access: &Access) -> bool {
+        lock(&self.run_queue).has_job_on(access)
+    }
+
     /// Runs `inside` on this thread after all earlier work that conflicts with `access`, and
     /// before all later.
     pub fn hold<T>(self: &Arc<Self>, access: Access, inside: impl FnOnce() -> T) -> Result<T> {

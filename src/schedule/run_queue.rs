@@ -280,9 +280,13 @@ impl RunQueue {
         self.counters.pending == 0 && self.tails.is_empty() && !self.order.has_claims()
     }
 
+    pub fn has_job_on(&mut self, access: &Access) -> bool {
+        self.order.conflicts_with(&access.usage())
+    }
+
     /// Whether work on these bytes would begin at once.
     pub fn is_clear(&mut self, access: &Access) -> bool {
-        !self.order.conflicts_with(&access.usage())
+        !self.has_job_on(access)
             && !self.tails.iter().any(|tail| tail.tail_conflicts_with(slice::from_ref(access)))
             && !access.allocation.is_stuck()
             && access.check().is_ok()

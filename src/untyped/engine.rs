@@ -62,6 +62,17 @@ impl Engine {
         !process::is_forked() && !has_settings && core.scheduler.is_quiet()
     }
 
+    /// Whether `wait_for` would have to wait for a job, which may itself be waiting for the caller.
+    pub unsafe fn is_in_use(
+        &self,
+        place: &clferry_place,
+        len: usize,
+        direction: Direction,
+    ) -> Result<bool> {
+        let region = unsafe { self.places().extent(place, len) }?.region;
+        Ok(self.typed.0.scheduler.has_job_on(&region.access(direction)))
+    }
+
     /// Waits for the earlier work that conflicts with the caller's own use of `len` bytes from the place on.
     pub unsafe fn wait_for(
         &self,

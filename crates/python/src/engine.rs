@@ -73,6 +73,16 @@ impl Engine {
         self.0.is_quiet()
     }
 
+    fn is_in_use(
+        &self,
+        py: Python<'_>,
+        place: Place,
+        len: usize,
+        is_written: bool,
+    ) -> PyResult<bool> {
+        call(py, || unsafe { self.0.is_in_use(&place.raw(), len, direction(is_written)) })
+    }
+
     fn wait_for(&self, py: Python<'_>, place: Place, len: usize, is_written: bool) -> PyResult<()> {
         call(py, || unsafe { self.0.wait_for(&place.raw(), len, direction(is_written)) })
     }

@@ -14,6 +14,9 @@ from .end import End, UnreachableError, loaded_class
 
 # NumPy's letters for objects, text and times.
 _NO_NUMBERS = frozenset("OUSTMm")
+# TensorFlow aborts the process if DLPack is asked for one of these.
+_TENSORFLOWS_NO_NUMBERS = ("string", "resource", "variant")
+_CUDA = "__cuda_array_interface__"
 
 
 def describe(array: Any, queue: Any = None) -> End:
@@ -30,7 +33,7 @@ def _reader_of(kind: type) -> Callable[[Any], End]:
         ("numpy", "ndarray", host.describe_numpy),
         ("numpy", "generic", host.describe_scalar),
         ("torch", "Tensor", torch.describe),
-        ("cupy", "ndarray", cuda.describe),
+        ("cupy", "ndarray", cuda.describe_cupy),
     ]
     for module, name, reader in readers:
         if issubclass(kind, loaded_class(module, name)):
@@ -40,6 +43,8 @@ def _reader_of(kind: type) -> Callable[[Any], End]:
 
 def _by_protocol(array: Any) -> End:
     """Tries DLPack, CUDA's array interface, the buffer protocol, and last the library's own download."""
+    if (name := getattr(getattr(array, "dtype", None), "name", None)) in _TENSORFLOWS_NO_NUMBERS:
+        raise TypeError(f"an array of the type {name} cannot be copied; it holds no numbers")
     refusal = None
     for reader in dlpack.describe, cuda.describe, host.describe_buffer:
         try:
@@ -59,17 +64,26 @@ def holds_numbers(leaf: Any) -> bool:
     kind: Any = type(leaf)
     if _reader_of(kind) is torch.describe:
         return True
-    if not _is_array_class(kind) and not hasattr(leaf, "__cuda_array_interface__"):
+    # Some mappings answer for any attribute, so neither of these asks the leaf for one.
+    if not _is_array_class(kind) and (
+        isinstance(leaf, type) or _CUDA not in getattr(leaf, "__dict__", ())
+    ):
         return False
-    dtype = getattr(leaf, "dtype", None)
-    letter = getattr(dtype, "kind", None)
-    return letter not in _NO_NUMBERS if letter else getattr(dtype, "name", None) != "string"
+    return _is_numeric(getattr(leaf, "dtype", None))
+
+
+def _is_numeric(dtype: Any) -> bool:
+    if letter := getattr(dtype, "kind", None):
+        return letter not in _NO_NUMBERS and not getattr(dtype, "hasobject", False)
+    return getattr(dtype, "name", None) not in _TENSORFLOWS_NO_NUMBERS
 
 
 @functools.cache
 def _is_array_class(kind: type) -> bool:
     if issubclass(kind, (opencl.WithQueue, memoryview, loaded_class("pyopencl.array", "Array"))):
         return True
+    # The columns of pandas, Arrow and their kin would lose their labels and their missing values.
+    if issubclass(kind, loaded_class("numpy", "generic")) or hasattr(kind, "to_numpy"):
+        return False
     converts = hasattr(kind, "__array__") and hasattr(kind, "dtype")
-    is_scalar = issubclass(kind, loaded_class("numpy", "generic"))
-    return (hasattr(kind, "__dlpack__") or converts) and not is_scalar
+    return converts or hasattr(kind, "__dlpack__") or hasattr(kind, _CUDA)

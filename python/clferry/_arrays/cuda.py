@@ -9,6 +9,12 @@ from . import cuda_driver, records
 from .end import CUDA, End, UnreachableError, loaded_class, name_of, name_of_number, tight_strides
 
 
+def describe_cupy(array: Any) -> End:
+    """CuPy names the current device's stream, and the array's kernels are in its own device's."""
+    with array.device:
+        return describe(array)
+
+
 def describe(array: Any) -> End:
     if (interface := getattr(array, "__cuda_array_interface__", None)) is None:
         raise UnreachableError

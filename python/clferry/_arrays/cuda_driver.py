@@ -16,6 +16,7 @@ _CONTEXT, _MEMORY_TYPE, _ORDINAL = 1, 2, 9
 _PORTABLE = 1
 _OUT_OF_MEMORY = 2
 _RELAXED_CAPTURE = 2
+_NON_BLOCKING = 1
 
 
 @functools.cache
@@ -86,6 +87,14 @@ def ignoring_captures() -> Iterator[None]:
         yield
     finally:
         _call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
+
+
+def create_stream(gpu: int) -> int:
+    """A stream that lasts for good, and does not follow the default stream."""
+    context, stream = ctypes.c_void_p(), ctypes.c_void_p()
+    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), gpu)
+    _call_in(context, "cuStreamCreate", ctypes.byref(stream), _NON_BLOCKING)
+    return stream.value or 0
 
 
 def alloc_pinned(gpu: int, size: int) -> tuple[int, Callable[[], None]]:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._errors import LayoutError
+from . import cuda_driver
 from .end import CUDA, End, loaded_class, name_of, span_and_nesting
 
 _MOVED = (
@@ -130,6 +131,12 @@ def check_writable(tensor: Any) -> None:
 def refuse_capture() -> None:
     if sys.modules["torch"].cuda.is_current_stream_capturing():
         raise ValueError("the stream is being captured, and a graph cannot hold a transfer")
+
+
+@functools.cache
+def own_stream(gpu: int, purpose: str) -> Any:
+    """PyTorch's own streams come from a pool, so the caller's kernels might be in the same one."""
+    return sys.modules["torch"].cuda.ExternalStream(cuda_driver.create_stream(gpu), gpu)
 
 
 def describe(tensor: Any) -> End:

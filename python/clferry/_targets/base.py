@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from .._arrays import describe
+from .._arrays import torch as tensors
 from .._arrays.end import End, Order, loaded_class
 from .._trees import Branch
 
@@ -42,6 +43,8 @@ class Target:
         """A value that is equal for tied arrays, which share one copy."""
         if type(array) is loaded_class("numpy", "ndarray"):
             return array.ctypes.data, array.shape, array.strides, array.dtype
+        if tensors.is_tensor(array) and tensors.plain_span(array):
+            return array.data_ptr(), array.shape, array.stride(), array.dtype
         return id(array)
 
     def tie(self, array: Any, copy: Any) -> Any:
@@ -49,7 +52,7 @@ class Target:
         return copy
 
     def split(self, node: Any) -> Branch | None:
-        """The parts of a container that only this library knows."""
+        """The parts of a container that this library moves in a way of its own."""
         return None
 
     def move_opaque(self, leaf: Any) -> Any:

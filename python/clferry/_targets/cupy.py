@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from .. import _own_copies
-from .._arrays import cuda_driver, describe
+from .._arrays import cuda_driver
 from .._arrays.end import End, Order, type_refusal
 from .._memory import order_of, shape_and_dtype
 from .._transfer import copy
@@ -28,13 +28,6 @@ class CupyTarget(Target):
             raise type_refusal("CuPy", end)
         with self.device:
             return self._cupy.ndarray(shape, dtype, order=order or order_of(end))
-
-    def describe_new(self, array: Any) -> End:
-        # CuPy names the current device's stream.
-        with self.device:
-            end = describe(array)
-        end.fields = None
-        return end
 
     def weigh(self, array: Any) -> float:
         return array.nbytes if _own_copies.is_simple_numpy(array) else ONLY_BY_ENGINE

@@ -4,6 +4,7 @@ JAX has no call that only allocates. So a compiled function makes each array, an
 before anything else has seen it.
 """
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ from .._arrays.host import numpy_view
 from .._memory import shape_and_dtype
 from .._running import finish_earlier_work
 from .._transfer import copy_ends
-from .base import ONLY_BY_ENGINE, ONLY_BY_LIBRARY, Target
+from .base import ONLY_BY_ENGINE, ONLY_BY_LIBRARY, Target, UploadStream
 from .host import HOST, empty_numpy
 
 # Compiling takes about as long as the engine saves on this many bytes. Arrays of one shape go by
@@ -30,8 +31,19 @@ class _Allocator:
     def __init__(self, device: Any, shape: tuple[int, ...], dtype: Any) -> None:
         jax = sys.modules["jax"]
         sharding = jax.sharding.SingleDeviceSharding(device)
-        self.allocate = jax.jit(lambda: jax.numpy.empty(shape, dtype), out_shardings=sharding)
-        self.bytes_seen = 0
+        self._function = jax.jit(lambda: jax.numpy.empty(shape, dtype), out_shardings=sharding)
+        self._bytes_seen = 0
+        # Unlike the function, this runs at once and on its device, even within a trace.
+        self.compiled: Any = None
+
+    def is_ready_after(self, size: int) -> bool:
+        self._bytes_seen += size
+        if self.compiled is None and self._bytes_seen >= _WORTH_COMPILING:
+            try:
+                self.compiled = self._function.lower().compile()
+            except ValueError:  # The caller has set a mesh of other devices.
+                self._bytes_seen = 0
+        return self.compiled is not None
 
 
 _allocator = functools.lru_cache(maxsize=1024)(_Allocator)
@@ -51,8 +63,10 @@ class JaxTarget(Target):
         return shape, dtype
 
     def empty_like(self, end: End, order: Order | None = None) -> Any:
-        with self._jax.ensure_compile_time_eval():
-            return _allocator(self.device, *self._shape_and_dtype(end)).allocate()
+        allocator = _allocator(self.device, *self._shape_and_dtype(end))
+        # The cache may have dropped it since the array was weighed.
+        allocator.is_ready_after(_WORTH_COMPILING)
+        return allocator.compiled()
 
     def weigh(self, array: Any) -> float:
         if _own_copies.is_simple_numpy(array) and array.nbytes <= _SHORT:
@@ -61,11 +75,9 @@ class JaxTarget(Target):
             return ONLY_BY_LIBRARY
         end = describe(array)
         shape, dtype = self._shape_and_dtype(end)
-        if end.size == 0 or not self._keeps(dtype):
+        if end.size == 0 or not self._keeps(dtype) or self._jax.config.jax_disable_jit:
             return ONLY_BY_LIBRARY
-        allocator = _allocator(self.device, shape, dtype)
-        allocator.bytes_seen += end.nbytes
-        if allocator.bytes_seen < _WORTH_COMPILING:
+        if not _allocator(self.device, shape, dtype).is_ready_after(end.nbytes):
             return ONLY_BY_LIBRARY
         return end.nbytes if end.is_on_host else ONLY_BY_ENGINE
 
@@ -100,3 +112,21 @@ class JaxTarget(Target):
         if not self._is_cuda:
             return None
         return cuda_driver.alloc_pinned(self.device.local_hardware_id, size)
+
+    def upload_stream(self) -> UploadStream:
+        return _JaxUploads(self)
+
+
+class _JaxUploads(UploadStream):
+    """JAX has no streams to choose, but whether it keeps 64 bits can differ between threads."""
+
+    def __init__(self, target: JaxTarget) -> None:
+        super().__init__(target)
+        self._keeps_64_bits = sys.modules["jax"].config.jax_enable_x64
+
+    def as_consumer(self) -> contextlib.AbstractContextManager[Any]:
+        jax = sys.modules["jax"]
+        if jax.config.jax_enable_x64 == self._keeps_64_bits:
+            return contextlib.nullcontext()
+        context: contextlib.AbstractContextManager[Any] = jax.enable_x64(self._keeps_64_bits)
+        return context

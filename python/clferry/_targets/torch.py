@@ -87,7 +87,8 @@ class TorchTarget(Target):
         if type(array) is not torch.Tensor and type(array) is not torch.nn.Parameter:
             if isinstance(array, torch.Tensor):
                 # A subclass's `to` may take nothing else.
-                return array.to(self.device)
+                moved = array.to(self.device)
+                return array.clone() if moved is array else moved
             array = torch.from_numpy(array) if tensors.can_wrap(array) else _on_cpu(array)
         if not self.is_cuda and array.is_cuda:
             tensors.refuse_capture()
@@ -121,11 +122,17 @@ class TorchTarget(Target):
             # Its batch sizes have to stay on the CPU.
             parts = [node.data, node.sorted_indices, node.unsorted_indices]
             return Branch(parts, lambda new: type(node)(new[0], node.batch_sizes, *new[1:]))
+        kind: Any = type(node)
+        if _has_to(kind) and hasattr(kind, "device"):
+            # A container that knows its device, as a TensorDict does, has to move itself.
+            return Branch([], lambda _: self.move_opaque(node), is_always_remade=True)
         return None
 
     def move_opaque(self, leaf: Any) -> Any:
         kind: Any = type(leaf)
-        return leaf.to(self.device) if "torch" in sys.modules and _has_to(kind) else leaf
+        moved = leaf.to(self.device) if "torch" in sys.modules and _has_to(kind) else None
+        # Some classes move in place, and return nothing.
+        return leaf if moved is None else moved
 
     def _split_module(self, module: Any) -> Branch:
         parameters = list(module.parameters())
@@ -154,7 +161,7 @@ class TorchTarget(Target):
                 module.to(self.device)
             return module
 
-        return Branch(sources, assign, is_always_remade=True)
+        return Branch(sources, assign, is_always_remade=True, moved_in_place=parameters)
 
     def alloc_pinned(self, size: int) -> tuple[int, Callable[[], None]] | None:
         return cuda_driver.alloc_pinned(self._gpu(), size) if self.is_cuda else None
@@ -176,9 +183,11 @@ def _has_to(kind: type) -> bool:
     if not callable(to := getattr(kind, "to", None)):
         return False
     with contextlib.suppress(TypeError, ValueError):
-        names = list(inspect.signature(to).parameters)[1:2]
-        if any(name.startswith("dev") or name == "args" for name in names):
-            return True
+        for first in list(inspect.signature(to).parameters.values())[1:2]:
+            if first.kind is first.KEYWORD_ONLY:
+                return False
+            if first.name.startswith("dev") or first.kind is first.VAR_POSITIONAL:
+                return True
     return hasattr(kind, "cpu")
 
 
@@ -190,17 +199,12 @@ def _free_in_background(tensors: list[Any]) -> None:
         threading.Thread(target=on_host.clear, name="clferry-free").start()
 
 
-@functools.cache
-def _side_stream(gpu: int) -> Any:
-    """PyTorch caches memory for each stream, so all loaders of a GPU share one."""
-    return sys.modules["torch"].cuda.Stream(gpu)
-
-
 class _CudaUploads(UploadStream):
     def __init__(self, gpu: int) -> None:
         super().__init__(torch_target(f"cuda:{gpu}"))
         self._cuda, self._gpu = sys.modules["torch"].cuda, gpu
-        self._first, self._side = self._cuda.current_stream(gpu), _side_stream(gpu)
+        # PyTorch caches memory for each stream, so all loaders of a GPU share one.
+        self._first, self._side = self._cuda.current_stream(gpu), tensors.own_stream(gpu, "uploads")
         self._lead = Lead()
 
     @contextlib.contextmanager
