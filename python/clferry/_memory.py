@@ -4,7 +4,6 @@ import collections
 import contextlib
 import functools
 import importlib
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -86,10 +85,3 @@ def array_over(memory: Any, shape: tuple[int, ...], dtype: Any, order: Order) ->
     if dtype.names is not None and dtype.itemsize > 0:
         memory = numpy.frombuffer(memoryview(memory), dtype)
     return numpy.ndarray(shape, dtype, memory, order=order)
-
-
-def empty_array(shape: tuple[int, ...], dtype: Any, order: Order) -> Any:
-    size = math.prod(shape) * dtype.itemsize
-    if size not in _SPARE_SIZES:
-        return _numpy().empty(shape, dtype, order)
-    return array_over(recycled_bytes(size), shape, dtype, order)

@@ -98,13 +98,16 @@ def _uploads(source: Iterator[Any], stream: UploadStream) -> Iterator[_Uploaded]
             yield _upload(batch, stream)
 
 
-def _hand_over(uploads: Iterator[_Uploaded], stream: UploadStream) -> Generator[Any, None, None]:
-    for batch, arrays in uploads:
-        stream.hand_over(arrays)
-        yield batch
+def _hand_over(
+    uploads: Generator[_Uploaded, None, None], stream: UploadStream
+) -> Generator[Any, None, None]:
+    with contextlib.closing(uploads):
+        for batch, arrays in uploads:
+            stream.hand_over(arrays)
+            yield batch
 
 
-def _run_ahead(items: Iterator[Any], ahead: int) -> Iterator[Any]:
+def _run_ahead(items: Iterator[Any], ahead: int) -> Generator[Any, None, None]:
     """Has a thread take up to `ahead` items before they are asked for, until the result is dropped."""
     # An item comes in a list, and the end as None or an exception.
     ready: queue.SimpleQueue[list[Any] | BaseException | None] = queue.SimpleQueue()

@@ -283,7 +283,7 @@ def test_a_struct_that_opencl_has_aligned_is_whole(queues):
 
 
 def test_new_arrays_keep_their_order_and_their_own_memory(queues):
-    data = np.asfortranarray(np.arange(1 << 20, dtype="i4").reshape(1024, -1))
+    data = np.asfortranarray(np.arange(1 << 21, dtype="i4").reshape(1024, -1))
     x = clferry.to_device(data, queues[0])
     first = clferry.to_host(clferry.to_device(x, queues[1]))
     assert x.flags.f_contiguous and first.flags.f_contiguous and (first == data).all()

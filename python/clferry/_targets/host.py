@@ -6,7 +6,7 @@ from typing import Any
 from .. import _own_copies
 from .._arrays.end import End, Order, loaded_class
 from .._arrays.torch import is_tensor
-from .._memory import empty_array, order_of, recycled_bytes, shape_and_dtype
+from .._memory import array_over, order_of, recycled_bytes, shape_and_dtype
 from .._transfer import copy
 from .base import ONLY_BY_ENGINE, ONLY_BY_LIBRARY
 from .torch import TorchTarget
@@ -37,7 +37,8 @@ class HostTarget(TorchTarget):
             return super()._own_copy(array, waits_later)
         if _has_no_numpy_type(array):
             return sys.modules["jax"].device_get(array)
-        made = empty_array(array.shape, array.dtype, "C" if array.flags.c_contiguous else "F")
+        order = "C" if array.flags.c_contiguous else "F"
+        made = sys.modules["numpy"].empty(array.shape, array.dtype, order)
         if not hasattr(array, "queue") or not _own_copies.with_opencl(array, made, is_upload=False):
             copy(array, made)
         return made
@@ -51,7 +52,7 @@ def _has_no_numpy_type(array: Any) -> bool:
 
 
 def empty_numpy(end: End, order: Order | None = None) -> Any:
-    return empty_array(*shape_and_dtype(end), order or order_of(end))
+    return array_over(recycled_bytes(end.nbytes), *shape_and_dtype(end), order or order_of(end))
 
 
 HOST = HostTarget()
