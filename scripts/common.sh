@@ -6,6 +6,8 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 # PROFILE=dev builds quicker and runs slower. `built` is where that profile's files land.
 profile=${PROFILE:-release}
 built=$(realpath -m "${CARGO_TARGET_DIR:-target}/${profile/#dev/debug}")
+# shellcheck disable=SC2034
+version=$(sed -n '0,/^version/s/^version = "\(.*\)"/\1/p' Cargo.toml)
 
 say() { printf '== %s\n' "$*" >&2; }
 
@@ -24,17 +26,18 @@ need() {
     ((${#missing[@]})) || return 0
     say "Installing with apt-get: ${missing[*]}"
     ((EUID == 0)) || as_root=(sudo)
-    "${as_root[@]}" apt-get update -qq >&2
-    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    # Scripts may run side by side, and apt-get fails if another is at work.
+    flock --close /var/lib/apt "${as_root[@]}" apt-get update -qq >&2
+    flock --close /var/lib/apt "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
         apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
 }
 
-# Makes sure that `clferry devices` finds one, by installing PoCL if it does not.
+# need_driver ARGUMENTS_FOR_CARGO...: builds the command, and installs PoCL if that finds no device.
 need_driver() {
     # PoCL offers one device unless told otherwise. Other drivers ignore this.
     export POCL_DEVICES=${POCL_DEVICES:-pthread pthread}
     command -v cc >/dev/null || need build-essential
-    cargo build --profile "$profile"
+    cargo build --profile "$profile" "$@"
     if ! "$built/clferry" devices >/dev/null 2>&1; then
         say "No OpenCL device was found. PoCL gives two on the CPU."
         need ocl-icd-libopencl1 pocl-opencl-icd
@@ -49,8 +52,16 @@ need_mpi() {
 }
 
 # Tools and drivers that Debian lacks go here, once.
-# shellcheck disable=SC2034
 cache=${CLFERRY_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/clferry}
+
+# need_conda FOLDER CONDA_FORGE_PACKAGE...: installs these in that folder of the cache.
+need_conda() {
+    [[ ! -e $cache/$1/complete ]] || return 0
+    command -v micromamba >/dev/null || { say "micromamba is not on the PATH." && exit 1; }
+    say "Installing with micromamba in $cache/$1: ${*:2}"
+    micromamba create --yes --quiet --prefix "$cache/$1" --channel conda-forge "${@:2}"
+    touch "$cache/$1/complete"
+}
 
 # need_python PYPI_PACKAGE...: enters a virtual environment under target/ that has these packages.
 need_python() {
