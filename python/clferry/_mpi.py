@@ -13,7 +13,8 @@ from ._arrays import describe
 from ._arrays.end import SVM, End, Place
 from ._engine import engine
 from ._errors import FAILURES, LayoutError
-from ._running import finish_in_flight, finish_outside_uses
+from ._outside import finish_outside_uses
+from ._running import finish_in_flight
 
 _MAX_RECTANGLES = 1 << 20
 

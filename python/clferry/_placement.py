@@ -48,8 +48,8 @@ def _move(root: Any, target: Target, queue: Any) -> Any:
         is_scalar = isinstance(root, loaded_class("numpy", "generic")) and not isinstance(root, str)
         if (root is None or isinstance(root, str | numbers.Number)) and not is_scalar:
             return root
-        if (moved := target.move_opaque(root)) is not root or hasattr(root, "to"):
-            return moved
+        if target.moves_itself(root):
+            return target.move_opaque(root)
         return _copy_one(opencl.in_queue(root, queue), target)
     arrays = [opencl.in_queue(array, queue) for array in tree.arrays] if queue else tree.arrays
     return tree.remake(copy_arrays(arrays, UploadStream(target))[0], target.move_opaque)

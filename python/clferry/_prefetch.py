@@ -3,7 +3,9 @@
 import atexit
 import contextlib
 import queue
+import sys
 import threading
+import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from typing import Any, NamedTuple, Protocol, overload
 
@@ -14,6 +16,8 @@ from ._targets.base import UploadStream
 
 # How to stop each thread that is running.
 _producers: dict[threading.Thread, Callable[[], None]] = {}
+# By the ID of their loader, which they keep alive.
+_latest_passes = weakref.WeakValueDictionary[int, "Batches"]()
 
 
 @atexit.register
@@ -66,13 +70,20 @@ def prefetch(batches: Iterable[Any], device: Any, ahead: int = 2) -> Iterator[An
     if ahead < 1:
         raise ValueError(f"ahead is {ahead}, but must be at least 1")
     stream = target_of(device).upload_stream()
+    # All passes over such a loader share one iterator, which a thread of an earlier pass must have left.
+    is_shared = getattr(batches, "persistent_workers", False) is True
+    if is_shared and (earlier := _latest_passes.get(id(batches))) is not None:
+        earlier.close()
     # A loader that forks its workers does so here, on the caller's thread.
     source = iter(batches)
     # Receiving a worker's batch can overlap the last upload. Other loaders may overwrite their batch.
     if _loads_in_workers(batches):
-        source = _run_ahead(source, 1)
-    uploaded = _hand_over(_run_ahead(_uploads(source, stream), ahead), stream)
-    return Batches(batches, uploaded) if isinstance(batches, Sized) else uploaded
+        source = _run_ahead(source, 1, is_shared)
+    uploaded = _hand_over(_run_ahead(_uploads(source, stream), ahead, is_shared), stream)
+    if not isinstance(batches, Sized):
+        return uploaded
+    latest = _latest_passes[id(batches)] = Batches(batches, uploaded)
+    return latest
 
 
 def _loads_in_workers(loader: Any) -> bool:
@@ -107,8 +118,11 @@ def _hand_over(
             yield batch
 
 
-def _run_ahead(items: Iterator[Any], ahead: int) -> Generator[Any, None, None]:
-    """Has a thread take up to `ahead` items before they are asked for, until the result is dropped."""
+def _run_ahead(items: Iterator[Any], ahead: int, is_joined: bool) -> Generator[Any, None, None]:
+    """Has a thread take up to `ahead` items before they are asked for, until the result is dropped.
+
+    If the thread `is_joined`, the drop waits for the item that it is taking.
+    """
     # An item comes in a list, and the end as None or an exception.
     ready: queue.SimpleQueue[list[Any] | BaseException | None] = queue.SimpleQueue()
     # It has a token for each item that may be taken.
@@ -146,3 +160,5 @@ def _run_ahead(items: Iterator[Any], ahead: int) -> Generator[Any, None, None]:
             yield found.pop()
     finally:
         stop()
+        if is_joined and thread is not threading.current_thread() and not sys.is_finalizing():
+            thread.join()

@@ -14,6 +14,14 @@ from . import _moves, _native
 from ._arrays.end import End
 from ._engine import engine
 from ._errors import FAILURES, Error, LayoutError
+from ._outside import (
+    OutsideUse,
+    finish_earlier_work,
+    finish_outside_uses,
+    is_in_use,
+    outside_uses,
+    wait_in_order,
+)
 from ._stand_ins import AxisOrder, StandIn
 
 
@@ -25,12 +33,6 @@ class Report(NamedTuple):
     seconds: float
     link_bytes: int
     """What the route carried, which is less than `bytes` if they were compressed."""
-
-
-class _OutsideUse(NamedTuple):
-    addresses: range
-    is_written: bool
-    stream: int
 
 
 class Running:
@@ -46,7 +48,7 @@ class Running:
         self._fillers: list[Running] = []
         # The ends that a library uses outside the engine's order: a source that a kernel reads, or a
         # destination to which a stand-in is assigned afterwards.
-        self.outside: list[_OutsideUse] = []
+        self.outside: list[OutsideUse] = []
         # What has to be done after a run has succeeded. Two threads may call it at once.
         self.afterwards: Callable[[], None] | None = None
         # The runs whose `afterwards` must come before this run's.
@@ -83,7 +85,7 @@ class Running:
         return stand_in.end
 
     def use_outside(self, end: End) -> None:
-        self.outside.append(_OutsideUse(end.addresses, end.is_written, end.place[0]))
+        self.outside.append(OutsideUse(end.addresses, end.is_written, end.place[0]))
 
     def _fill(self, stand_in: StandIn, may_wait: bool) -> None:
         written = dataclasses.replace(stand_in.end, is_written=True)
@@ -238,46 +240,6 @@ def _forget_ended() -> None:
     if _starts_until_sweep <= 0:
         ended = [running.may_be_swept() and running.has_ended() for running in list(_in_flight)]
         _starts_until_sweep = ended.count(False)
-
-
-# The runs in flight that have ends `outside` the engine's order, oldest first.
-outside_uses: dict[Running, None] = {}
-
-
-def runs_outside_on(end: End) -> list[Running]:
-    """The runs whose use outside the order must come before this use of the end, oldest first."""
-    if not outside_uses or end.queue is not None:
-        return []
-    own = end.addresses
-
-    def conflicts(used: _OutsideUse) -> bool:
-        # A transfer follows the kernels of its own stream.
-        matters = used.is_written or end.is_written and end.place[0] != used.stream
-        return matters and used.addresses.start < own.stop and own.start < used.addresses.stop
-
-    return [running for running in list(outside_uses) if any(map(conflicts, running.outside))]
-
-
-def finish_outside_uses(end: End) -> None:
-    for running in runs_outside_on(end):
-        with contextlib.suppress(*FAILURES):
-            running.wait(None)
-
-
-def is_in_use(end: End) -> bool:
-    """Whether `wait_in_order` would wait for a transfer, which may itself be waiting for the caller."""
-    return engine().is_in_use((*end.place[:2], end.addresses.start, 0), end.span, end.is_written)
-
-
-def wait_in_order(end: End) -> None:
-    """Waits for the engine's earlier work that conflicts with a use of this host or CUDA memory."""
-    engine().wait_for((*end.place[:2], end.addresses.start, 0), end.span, end.is_written)
-
-
-def finish_earlier_work(end: End) -> None:
-    """Comes before a library uses the end's memory."""
-    finish_outside_uses(end)
-    wait_in_order(end)
 
 
 # The runs that a thread looks after, because they have work `afterwards` and may never be waited for.

@@ -8,14 +8,8 @@ from typing import Any
 from . import _moves, _native, _own_copies, _stand_ins
 from ._arrays import describe
 from ._arrays.end import End
-from ._running import (
-    Report,
-    Running,
-    is_in_use,
-    runs_outside_on,
-    wait_in_order,
-    watch,
-)
+from ._outside import is_in_use, runs_outside_on, wait_in_order
+from ._running import Report, Running, watch
 from ._stand_ins import MANY_MOVES, StandIn
 
 # The engine refuses so many rectangles, so even `copy_async` waits until a stand-in can be used.
@@ -98,10 +92,7 @@ def _copy_awkward(src: End, dst: End) -> Report:
     if not needs_detour:
         return _prepare(src, dst, is_awkward=True).run()
     between = _stand_ins.on_host(src, _stand_ins.axis_order(dst))
-    first, second = (
-        copy_ends(src, between),
-        copy_ends(between, dst),
-    )
+    first, second = copy_ends(src, between), copy_ends(between, dst)
     return second._replace(route="staged", seconds=first.seconds + second.seconds)
 
 
@@ -125,10 +116,10 @@ def copy(src: Any, dst: Any, *, src_queue: Any = None, dst_queue: Any = None) ->
     """Copies the elements of `src` to `dst`, and returns when they have arrived.
 
     Either end may be a PyOpenCL Array, Buffer, Image or SVM allocation; a NumPy array or any buffer;
-    or an array of PyTorch, CuPy, Numba or any library with DLPack. Views of any strides work. The copy starts after each
-    end's earlier work: a PyOpenCL array's queue and events, or the CUDA stream. A Buffer, Image or SVM
-    allocation has no queue of its own, so pass `with_queue(memory, queue)`, for which `src_queue` and
-    `dst_queue` are short.
+    or an array of PyTorch, CuPy, Numba or any library with DLPack. Views of any strides work. The copy
+    starts after each end's earlier work: a PyOpenCL array's queue and events, or the CUDA stream. A
+    Buffer, Image or SVM allocation has no queue of its own, so pass `with_queue(memory, queue)`, for
+    which `src_queue` and `dst_queue` are short.
 
     Raises ValueError for unequal shapes or a read-only destination, TypeError for unequal dtypes,
     LayoutError and DriverError. Only after a DriverError may the destination be partly written.

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import threading
+import time
 import weakref
 from pathlib import Path
 
@@ -200,6 +201,25 @@ def test_a_loaders_workers_feed_prefetch_until_it_is_dropped(device):
     for thread in set(threading.enumerate()) - before:
         thread.name == "clferry-prefetch" and thread.join(60)
         assert thread.name != "clferry-prefetch" or not thread.is_alive()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("is_dropped", [False, True])
+def test_an_unfinished_pass_takes_no_batch_from_the_next(is_dropped):
+    def collate(samples):
+        time.sleep(0.01)
+        return torch.tensor(samples)
+
+    loader = torch.utils.data.DataLoader(
+        range(6), collate_fn=collate, num_workers=1, persistent_workers=True, timeout=20
+    )
+    for _ in range(5):
+        unfinished = clferry.prefetch(loader, "cpu")
+        next(unfinished)
+        if is_dropped:
+            del unfinished
+        found = loader if is_dropped else clferry.prefetch(loader, "cpu")
+        assert [int(batch) for batch in found] == list(range(6))
 
 
 def test_a_downloaded_model_can_be_saved(device, tmp_path):

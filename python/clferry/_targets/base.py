@@ -8,7 +8,7 @@ from typing import Any
 from .._arrays import describe
 from .._arrays import torch as tensors
 from .._arrays.end import End, Order, loaded_class
-from .._trees import Branch
+from .._containers import Branch
 
 # The weights of arrays that only their library can copy, and that only the engine can.
 ONLY_BY_LIBRARY, ONLY_BY_ENGINE = -math.inf, math.inf
@@ -54,6 +54,10 @@ class Target:
     def split(self, node: Any) -> Branch | None:
         """The parts of a container that this library moves in a way of its own."""
         return None
+
+    def moves_itself(self, leaf: Any) -> bool:
+        """Whether `move_opaque` would call the object."""
+        return False
 
     def move_opaque(self, leaf: Any) -> Any:
         """The result for a leaf that is neither an array nor a known container."""

@@ -15,7 +15,7 @@ from .._arrays import cuda_driver, describe
 from .._arrays.end import End, Order, type_refusal
 from .._arrays.host import numpy_view
 from .._memory import shape_and_dtype
-from .._running import finish_earlier_work
+from .._outside import finish_earlier_work
 from .._transfer import copy_ends
 from .base import ONLY_BY_ENGINE, ONLY_BY_LIBRARY, Target, UploadStream
 from .host import HOST, empty_numpy

@@ -1,26 +1,22 @@
-"""PyTorch's devices, and the containers that PyTorch moves in ways of its own."""
+"""PyTorch's devices."""
 
 import contextlib
 import functools
 import importlib
-import inspect
 import sys
-import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from .._arrays import cuda_driver, describe
 from .._arrays import torch as tensors
 from .._arrays.end import End, Order, loaded_class, type_refusal
+from .._containers import Branch
 from .._memory import order_of, shape_and_dtype
 from .._transfer import copy_ends
-from .._trees import Branch
 from . import autograd
 from .base import ONLY_BY_ENGINE, ONLY_BY_LIBRARY, Target, UploadStream
 from .lead import Lead
-
-# Freeing host memory takes a second for 30 GB. From this size on, a module's is freed by another thread.
-_SLOW_TO_FREE = 64 << 20
+from .torch_containers import has_to, split_module, split_packed_sequence
 
 
 @functools.lru_cache(maxsize=64)
@@ -117,51 +113,25 @@ class TorchTarget(Target):
 
     def split(self, node: Any) -> Branch | None:
         if isinstance(node, loaded_class("torch.nn", "Module")):
-            return self._split_module(node)
+            return split_module(node, self.device, self._must_move)
         if isinstance(node, loaded_class("torch.nn.utils.rnn", "PackedSequence")):
-            # Its batch sizes have to stay on the CPU.
-            parts = [node.data, node.sorted_indices, node.unsorted_indices]
-            return Branch(parts, lambda new: type(node)(new[0], node.batch_sizes, *new[1:]))
-        kind: Any = type(node)
-        if _has_to(kind) and hasattr(kind, "device"):
+            return split_packed_sequence(node)
+        if hasattr(type(node), "device") and self.moves_itself(node):
             # A container that knows its device, as a TensorDict does, has to move itself.
             return Branch([], lambda _: self.move_opaque(node), is_always_remade=True)
         return None
 
-    def move_opaque(self, leaf: Any) -> Any:
+    def _must_move(self, tensor: Any) -> bool:
+        return self.is_reachable and not self._holds(tensor)
+
+    def moves_itself(self, leaf: Any) -> bool:
         kind: Any = type(leaf)
-        moved = leaf.to(self.device) if "torch" in sys.modules and _has_to(kind) else None
+        return "torch" in sys.modules and has_to(kind)
+
+    def move_opaque(self, leaf: Any) -> Any:
+        moved = leaf.to(self.device) if self.moves_itself(leaf) else None
         # Some classes move in place, and return nothing.
         return leaf if moved is None else moved
-
-    def _split_module(self, module: Any) -> Branch:
-        parameters = list(module.parameters())
-        gradients = [tensor.grad for tensor in parameters if tensor.grad is not None]
-        # A buffer that autograd follows, and all that is no plain tensor, is left to `Tensor.to`.
-        buffers = [tensor for tensor in module.buffers() if not tensor.requires_grad]
-        moving = [
-            tensor
-            for tensor in parameters + gradients + buffers
-            if self.is_reachable and tensors.is_plain(tensor) and not self._holds(tensor)
-        ]
-        sources = [tensor.detach() for tensor in moving]
-
-        def assign(copies: list[Any]) -> Any:
-            new = {id(tensor): copy for tensor, copy in zip(moving, copies, strict=True)}
-
-            def convert(tensor: Any) -> Any:
-                # A tied parameter comes once for each of its modules.
-                is_due = id(tensor) in new and not self._holds(tensor)
-                return new[id(tensor)] if is_due else tensor.to(self.device)
-
-            # `Module.to` is this call, which recurrent layers and others extend.
-            module._apply(convert)
-            _free_in_background(sources)
-            if type(module).to is not sys.modules["torch"].nn.Module.to:
-                module.to(self.device)
-            return module
-
-        return Branch(sources, assign, is_always_remade=True, moved_in_place=parameters)
 
     def alloc_pinned(self, size: int) -> tuple[int, Callable[[], None]] | None:
         return cuda_driver.alloc_pinned(self._gpu(), size) if self.is_cuda else None
@@ -175,28 +145,6 @@ def _on_cpu(array: Any) -> Any:
     tensor = host.empty_like(source)
     copy_ends(source, host.describe_new(tensor))
     return tensor
-
-
-@functools.cache
-def _has_to(kind: type) -> bool:
-    """Whether the class has a `to` for devices. Those of physical quantities convert units."""
-    if not callable(to := getattr(kind, "to", None)):
-        return False
-    with contextlib.suppress(TypeError, ValueError):
-        for first in list(inspect.signature(to).parameters.values())[1:2]:
-            if first.kind is first.KEYWORD_ONLY:
-                return False
-            if first.name.startswith("dev") or first.kind is first.VAR_POSITIONAL:
-                return True
-    return hasattr(kind, "cpu")
-
-
-def _free_in_background(tensors: list[Any]) -> None:
-    """Empties the list. PyTorch releases the GIL while it frees a tensor's memory."""
-    on_host = [tensor for tensor in tensors if tensor.is_cpu]
-    tensors.clear()
-    if sum(tensor.nbytes for tensor in on_host) >= _SLOW_TO_FREE:
-        threading.Thread(target=on_host.clear, name="clferry-free").start()
 
 
 class _CudaUploads(UploadStream):
