@@ -1,5 +1,6 @@
 """`to_device`, `to_host` and `pinned_empty`: the calls that make new arrays."""
 
+import contextlib
 import importlib
 import math
 import numbers
@@ -8,8 +9,11 @@ from typing import Any
 
 from . import _own_copies
 from ._arrays import describe, holds_numbers, opencl
-from ._arrays.end import Order, loaded_class
+from ._arrays.end import End, Order, loaded_class
+from ._arrays.torch import is_tensor
+from ._errors import LayoutError
 from ._memory import array_over, leased_bytes
+from ._outside import finish_earlier_work
 from ._targets import target_of
 from ._targets.base import ONLY_BY_LIBRARY, Target, UploadStream
 from ._targets.host import HOST
@@ -72,9 +76,31 @@ def tree_of(root: Any, target: Target, queue: Any = None) -> Tree:
 
 def _copy_one(array: Any, target: Target) -> Any:
     weight = target.weigh(array)
-    if weight == ONLY_BY_LIBRARY or weight <= _own_copies.SHORT and _own_copies.are_allowed():
-        return target.own_copies([array])[0]
-    return _copy_by_engine([array], target, lambda: None)[0]
+    if weight == ONLY_BY_LIBRARY:
+        _finish_transfers_to([array])
+    elif weight > _own_copies.SHORT or not _own_copies.are_allowed():
+        return _copy_by_engine([array], target, lambda: None)[0]
+    return target.own_copies([array])[0]
+
+
+def _finish_transfers_to(arrays: list[Any]) -> None:
+    """Comes before a library reads arrays that only it can copy, and that a transfer may be writing."""
+    if not arrays or _own_copies.are_allowed():
+        return
+    for array in arrays:
+        if (end := _writable_memory_of(array)) is not None:
+            finish_earlier_work(end)
+
+
+def _writable_memory_of(array: Any) -> End | None:
+    """Only a tensor's or a NumPy array's can have a transfer that its library's own copy would overtake."""
+    if not is_tensor(array):
+        return describe(array) if isinstance(array, loaded_class("numpy", "ndarray")) else None
+    # A conjugated tensor has no description, but the tensor that it views has.
+    for tensor in array, array._base:
+        with contextlib.suppress(TypeError, LayoutError, RuntimeError):
+            return describe(tensor)
+    return None
 
 
 def copy_arrays(arrays: list[Any], stream: UploadStream) -> tuple[list[Any], list[Any]]:
@@ -85,6 +111,7 @@ def copy_arrays(arrays: list[Any], stream: UploadStream) -> tuple[list[Any], lis
     weights = {i: target.weigh(arrays[i]) for i in firsts.values()}
     # Nothing says how another stream could use a sparse tensor, for example.
     special = [i for i, weight in weights.items() if weight == ONLY_BY_LIBRARY]
+    _finish_transfers_to([arrays[i] for i in special])
     copies = _own_copies_of(arrays, special, target)
     weights = {i: weight for i, weight in weights.items() if i not in copies}
     in_stream = stream.upload(

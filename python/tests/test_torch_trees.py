@@ -9,8 +9,9 @@ from pathlib import Path
 
 import clferry
 import numpy as np
+import pyopencl.array as cla
 import pytest
-from conftest import needs_gpu, run_script
+from conftest import held_fill, needs_gpu, run_script
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -157,6 +158,18 @@ def test_a_container_that_knows_its_device_moves_itself():
 
     batch = InPlace(torch.ones(2))
     assert list(clferry.prefetch([batch], "meta")) == [batch] and batch.x.is_meta
+
+
+def test_pytorchs_own_call_does_not_overtake_a_transfer(queues):
+    there, tagged = cla.zeros(queues[0], 1000, "i4"), type("Tagged", (torch.Tensor,), {})
+    for view in lambda x: x.as_subclass(tagged), lambda x: x.view(torch.complex64).conj():
+        x = torch.zeros(1000, dtype=torch.int32)
+        with held_fill(there.queue, there, 7) as release:
+            transfer = clferry.copy_async(there, x)
+            threading.Timer(0.05, release).start()
+            found = clferry.to_host([view(x)])[0]
+        transfer.wait()
+        assert found.any() and torch.equal(found, view(x))
 
 
 def test_a_subclass_is_copied_even_on_its_own_device():
