@@ -144,7 +144,8 @@ class Communicator:
     Making and closing one are collective. Only the thread that made it may use it, its requests and
     its exchanges; at mpi4py's default level of threading, any one thread at a time may make a
     collective. Arrays are as for `clferry.copy`, and are sent as plain bytes in C order. Those of a
-    single message must be contiguous. A send ends when its receive has, so a failure or unequal sizes raise an error at both ends.
+    single message must be contiguous. A send ends when its receive has, so a failure or unequal
+    sizes raise an error at both ends.
 
     A communicator that is dropped without `close` fails the other ranks' messages with this rank,
     and gives a ResourceWarning.
@@ -245,8 +246,8 @@ class Communicator:
             else:
                 arguments = (argument, 0)
             # The ranks' layouts may differ, so only C order is safe.
-            is_read = is_root or name != "broadcast"
-            ends = _collectives.InCOrder([source] * is_read, [destination] * (not is_root))
+            srcs = [source] if is_root or name != "broadcast" else []
+            ends = _collectives.InCOrder(srcs, [] if is_root else [destination])
             places = [_contiguous(end).place for end in ends.srcs + ends.dsts]
         except Exception:
             self._native.refuse_collective()

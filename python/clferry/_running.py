@@ -77,6 +77,11 @@ class Running:
         self.native.keep([end.storage for end in ends])
         self.ends += ends
 
+    def add(self, src: End, dst: End) -> None:
+        """Adds the moves between two ends from `fit`."""
+        self.hold(src, dst)
+        _moves.add(self.native, src, dst)
+
     def stand_in_for(self, src: End, order: AxisOrder) -> End:
         """Dense memory that has the source's elements at each start."""
         self._stand_ins.append(stand_in := StandIn(src, order))
@@ -93,8 +98,7 @@ class Running:
             # The engine's own moves are slower, but they take their place behind the earlier work.
             with contextlib.suppress(LayoutError):
                 filler = Running()
-                filler.hold(stand_in.own, written)
-                _moves.add(filler.native, stand_in.own, written)
+                filler.add(stand_in.own, written)
                 filler.start()
                 self._fillers.append(filler)
                 return

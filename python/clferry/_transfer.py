@@ -30,10 +30,10 @@ class _Assignment:
                 self._stand_in = None
 
 
-def _prepare(src: End, dst: End, is_awkward: bool, may_wait: bool = True) -> Running:
-    """The run for two ends from `fit`."""
+def _prepare(src: End, dst: End, may_wait: bool) -> Running:
+    """The run for two ends from `fit`, with the stand-ins that they need."""
     running = Running()
-    if is_awkward and _stand_ins.has_many_moves(src, dst):
+    if _stand_ins.has_many_moves(src, dst):
         order = _stand_ins.order_for(src, dst)
         can_receive = _can_receive_aside(src, dst, may_wait)
         if can_receive and src.is_on_host and not dst.is_on_host:
@@ -43,8 +43,7 @@ def _prepare(src: End, dst: End, is_awkward: bool, may_wait: bool = True) -> Run
             src = running.stand_in_for(src, order)
         if can_receive and _stand_ins.has_many_moves(src, dst):
             src, dst = _receive_aside(running, src, dst)
-    running.hold(src, dst)
-    _moves.add(running.native, src, dst)
+    running.add(src, dst)
     return running
 
 
@@ -76,7 +75,9 @@ def copy_ends(src: End, dst: End) -> Report:
     src, dst = _moves.fit(src, dst)
     if _stand_ins.is_awkward(src, dst):
         return _copy_awkward(src, dst)
-    return _prepare(src, dst, is_awkward=False).run()
+    running = Running()
+    running.add(src, dst)
+    return running.run()
 
 
 def _copy_awkward(src: End, dst: End) -> Report:
@@ -90,7 +91,7 @@ def _copy_awkward(src: End, dst: End) -> Report:
         and _stand_ins.has_many_moves(src, dst, MANY_MOVES)
     )
     if not needs_detour:
-        return _prepare(src, dst, is_awkward=True).run()
+        return _prepare(src, dst, may_wait=True).run()
     between = _stand_ins.on_host(src, _stand_ins.axis_order(dst))
     first, second = copy_ends(src, between), copy_ends(between, dst)
     return second._replace(route="staged", seconds=first.seconds + second.seconds)
@@ -104,8 +105,7 @@ def copy_together(pairs: Iterable[tuple[End, End]], meanwhile: Callable[[], None
         if _stand_ins.is_awkward(src, dst):
             _copy_awkward(src, dst)
         else:
-            running.hold(src, dst)
-            _moves.add(running.native, src, dst)
+            running.add(src, dst)
     if running.ends:
         running.run(meanwhile)
     else:
@@ -163,8 +163,7 @@ def copy_async(src: Any, dst: Any, *, src_queue: Any = None, dst_queue: Any = No
     in any queue or stream.
     """
     source, destination = _moves.fit(describe(src, src_queue), describe(dst, dst_queue))
-    is_awkward = _stand_ins.is_awkward(source, destination)
-    running = _prepare(source, destination, is_awkward, may_wait=False)
+    running = _prepare(source, destination, may_wait=False)
     running.start()
     # An assignment must not depend on a wait, since the transfer may be dropped.
     if running.outside and _allows_threads(source) and _allows_threads(destination):

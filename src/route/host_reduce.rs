@@ -1,5 +1,5 @@
-//! A reduction on the host's threads, for ends that are all in host memory. It gives the bits that
-//! `kernels/reduce.cl` gives.
+//! A reduction on the host's threads, for ends that are all in host memory. It combines elements in the
+//! same order and precision as `kernels/reduce.cl`.
 #![allow(unsafe_code)]
 
 use std::convert::identity;

@@ -35,7 +35,7 @@ def describe(array: Any) -> End:
     strides = interface.get("strides") or tight_strides(shape, size)
     stream, kept = interface.get("stream"), None
     catch_up: Callable[[], None] = functools.partial(_follow_new_stream, array, stream)
-    is_in_first_stream = functools.partial(_names_stream, array, stream)
+    is_in_first_stream = functools.partial(names_stream, array, stream)
     if stream is None:
         _follow_unnamed_stream(array, address)
     elif isinstance(array, loaded_class("cupy", "ndarray")):
@@ -65,8 +65,13 @@ def _is_cuda_memory(array: Any, address: int) -> bool:
     return address == 0 or cuda_driver.knows(address)
 
 
-def _names_stream(array: Any, first: int | None) -> bool:
-    return first is not None and array.__cuda_array_interface__.get("stream") == first
+def named_stream(array: Any) -> int | None:
+    stream: int | None = getattr(array, "__cuda_array_interface__", {}).get("stream")
+    return stream
+
+
+def names_stream(array: Any, first: int | None) -> bool:
+    return first is not None and named_stream(array) == first
 
 
 def _is_cupys_current_stream(first: Any) -> bool:

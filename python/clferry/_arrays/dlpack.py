@@ -5,7 +5,7 @@ import functools
 from typing import Any
 
 from .. import _native
-from . import cuda_driver
+from . import cuda, cuda_driver
 from .end import CUDA, End, UnreachableError, tight_strides
 
 # DLPack's numbers for the CPU and for memory that CUDA or ROCm has pinned; and for CUDA's device and
@@ -38,7 +38,8 @@ def describe(array: Any) -> End:
         if kind not in _ON_HOST + _ON_CUDA:
             where = "ROCm's" if kind == _ROCM else f"of DLPack's device type {kind}"
             raise BufferError(f"its memory is {where}, which is neither the host's nor CUDA's")
-        stream = _stream_of(array) if kind in _ON_CUDA else None
+        # DLPack does not tell an array's own stream, which a join has to order. CUDA's interface may.
+        stream = (cuda.named_stream(array) or _DEFAULT_STREAM) if kind in _ON_CUDA else None
         capsule, tensor = _borrow(array, stream)
     except Exception as error:  # Each library has its own errors for what it cannot lend.
         raise UnreachableError(f"this {type(array).__name__} cannot be reached: {error}") from error
@@ -53,22 +54,8 @@ def describe(array: Any) -> End:
     end = End(array, (array, capsule), place, shape, strides, size, dtype, is_read_only)
     if stream is not None:
         end.catch_up = functools.partial(_follow, array, stream, tensor.address)
-        end.is_in_first_stream = functools.partial(_names_stream, array, stream)
+        end.is_in_first_stream = functools.partial(cuda.names_stream, array, stream)
     return end
-
-
-def _named_stream(array: Any) -> int | None:
-    """DLPack does not tell an array's own stream, which a join has to order. CUDA's interface may."""
-    stream: int | None = getattr(array, "__cuda_array_interface__", {}).get("stream")
-    return stream
-
-
-def _stream_of(array: Any) -> int:
-    return _named_stream(array) or _DEFAULT_STREAM
-
-
-def _names_stream(array: Any, stream: int) -> bool:
-    return _named_stream(array) == stream
 
 
 def _borrow(array: Any, stream: int | None) -> tuple[Any, _native.DLPackTensor]:

@@ -54,10 +54,10 @@ def plain_span(tensor: Any) -> int | None:
         return None
     if not (tensor.is_cpu or tensor.is_cuda and not torch.version.hip):
         return None
-    if tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg():
+    if not _holds_plain_values(tensor):
         return None
     try:
-        # Autograd's zeros have no memory. Sparse tensors and those of `torch.func` raise.
+        # Autograd's zeros have no memory. The tensors of `torch.func` raise.
         if not tensor.data_ptr() and tensor._is_zerotensor():
             return None
         return span_in_storage(tensor)
